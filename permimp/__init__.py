@@ -1,0 +1,40 @@
+"""Fast, grouped permutation feature importance, with intervals, for scikit-learn."""
+
+from permimp import samplers
+from permimp._comparison import plot_comparison
+from permimp._estimator import PermutationImportance
+from permimp._grouping import correlated_groups, prefix_groups
+from permimp._methods.corrected_impurity import corrected_impurity_importance
+from permimp._methods.drop_column import drop_column_importance
+from permimp._methods.group_only import group_only_importance
+from permimp._methods.incremental import IncrementalImportance
+from permimp._methods.mlxtend import feature_importance_permutation
+from permimp._methods.multipass import multipass_importance
+from permimp._methods.null import null_importance
+from permimp._methods.oob import oob_importance
+from permimp._methods.partial_dependence import partial_dependence_importance
+from permimp._methods.permutation import permutation_importance
+from permimp._methods.shapley import shapley_importance
+from permimp._result import ImportanceResult
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ImportanceResult",
+    "IncrementalImportance",
+    "PermutationImportance",
+    "corrected_impurity_importance",
+    "correlated_groups",
+    "drop_column_importance",
+    "feature_importance_permutation",
+    "group_only_importance",
+    "multipass_importance",
+    "null_importance",
+    "oob_importance",
+    "partial_dependence_importance",
+    "permutation_importance",
+    "plot_comparison",
+    "prefix_groups",
+    "samplers",
+    "shapley_importance",
+]

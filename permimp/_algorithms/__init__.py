@@ -1,0 +1,85 @@
+"""From donors to the model's outputs, by the fastest way that applies."""
+
+from collections.abc import Callable
+from functools import partial
+
+from permimp._algorithms.base import Algorithm, Subject, Unknown
+from permimp._algorithms.batched import Batched
+from permimp._algorithms.brute import Brute
+from permimp._algorithms.kernel import kernel
+from permimp._algorithms.linear import linear
+from permimp._algorithms.pipeline import Piped
+from permimp._algorithms.trees import Trees
+from permimp._common import Declined
+from permimp._model import is_pipeline
+
+__all__ = ["ALGORITHMS", "Algorithm", "Subject", "choose"]
+
+ALGORITHMS = ("auto", "brute", "batched", "trees", "linear", "kernel", "pipeline")
+
+
+def choose(subject: Subject, name: str = "auto") -> Algorithm:
+    """Return the named algorithm, or for "auto" the first that applies."""
+    if name == "brute":
+        return Brute(subject)
+    try:
+        if name == "batched":
+            return Batched(Brute(subject))
+        if name != "auto":
+            return _named(subject, name)
+    except Declined as reason:
+        raise ValueError(
+            f'algorithm={name!r} does not apply: {reason}. Use algorithm="auto".'
+        ) from reason.__cause__
+    return _fastest(subject, _STRUCTURED | {"pipeline": partial(Piped, choose=_after_pipeline)})
+
+
+_STRUCTURED: dict[str, Callable[[Subject], Algorithm]] = {
+    "trees": Trees,
+    "linear": linear,
+    "kernel": kernel,
+}
+
+
+def _after_pipeline(subject: Subject) -> Algorithm:
+    return _fastest(subject, _STRUCTURED)
+
+
+def _named(subject: Subject, name: str) -> Algorithm:
+    if name == "pipeline":
+        return _attempt(partial(Piped, choose=_after_pipeline), subject)
+    build = partial(Trees, insist=True) if name == "trees" else _STRUCTURED[name]
+    return _attempt(
+        partial(Piped, choose=build) if is_pipeline(subject.model.core) else build, subject
+    )
+
+
+def _attempt(build: Callable[[Subject], Algorithm], subject: Subject) -> Algorithm:
+    try:
+        return build(subject)
+    except Declined:
+        raise
+    except Exception as error:
+        # A library's layout has changed, or the model refuses X and will say so when called.
+        raise Declined(f"it met {type(error).__name__}: {error}") from error
+
+
+def _fastest(subject: Subject, candidates: dict[str, Callable[[Subject], Algorithm]]) -> Algorithm:
+    notes, algorithm = [], None
+    for name, build in candidates.items():
+        try:
+            return _attempt(build, subject)
+        except Unknown:
+            pass
+        except Declined as reason:
+            notes.append(f'"{name}" was declined: {reason}.')
+    if not notes and not subject.opaque:
+        notes.append(f"No faster algorithm knows this {type(subject.model.core).__name__}.")
+    brute = Brute(subject)
+    try:
+        algorithm = Batched(brute)
+    except Declined as reason:
+        notes.append(f'"batched" was declined: {reason}.')
+    chosen = algorithm or brute
+    chosen.notes = notes
+    return chosen

@@ -1,0 +1,137 @@
+"""The contract of an algorithm: it turns donors into outputs, and knows no metric."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from permimp._block import Block
+from permimp._common import Array, Declined, Outputs, fitting, slices
+from permimp._data import Move, Table
+from permimp._model import Model
+
+
+class Unknown(Declined):
+    """The algorithm is for another family of models."""
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model, its input, and the outputs that are wanted of it."""
+
+    model: Model
+    table: Table
+    methods: Sequence[str]
+    opaque: Mapping[str, Callable[[Any, Array], Array]] = field(default_factory=dict)
+    n_cells: float = np.inf  # rows × groups × repeats of the whole job
+
+    def predict(self, moves: Sequence[Move], methods: Sequence[str] | None = None) -> Outputs:
+        """Call the model on the stacked moves, in batches of bounded size."""
+        table = self.table
+        # More rows than this gain little, and some models use much memory for each.
+        size = max(min(table.n_rows, fitting(table.row_bytes, 8)), _batch_rows(table))
+        batches = list(_batches(moves, size))
+        return {
+            method: np.concatenate([self.model.call(method, table.mix(b)) for b in batches])
+            for method in methods or self.methods
+        }
+
+
+def _batch_rows(table: Table) -> int:
+    return min(8192, fitting(table.row_bytes, 32))
+
+
+def _batches(moves: Sequence[Move], size: int) -> Iterator[list[Move]]:
+    batch, room = [], size
+    for columns, rows, donors in moves:
+        while len(rows):
+            batch.append(Move(columns, rows[:room], donors[:room]))
+            rows, donors, room = rows[room:], donors[room:], room - len(batch[-1].rows)
+            if not room:
+                yield batch
+                batch, room = [], size
+    if batch:
+        yield batch
+
+
+class Algorithm(ABC):
+    """Construction raises ``Declined`` if the algorithm does not apply."""
+
+    name: str
+    unshuffled: Outputs
+    by_rows = False  # tasks should divide the rows rather than the groups
+    in_threads = False  # the work releases the GIL and is safe to share
+    cheap_pairs = False  # all pairs of row and donor cost far less than predicting them
+    additive = False  # ``terms`` applies
+    grain = 1  # cells that make a task worth its overhead
+    flaw: str | None = None  # "noise" or "mixing", if the model is not a function of each row
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.notes: list[str] = []
+
+    @abstractmethod
+    def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        """Cover each group, repeat and row once. ``donors`` is (1 or groups, repeats, rows)."""
+
+    def baseline(self, rows: Array) -> Outputs:
+        return {method: outputs[rows] for method, outputs in self.unshuffled.items()}
+
+    def kinds(self, columns: Array) -> Array:
+        """Number the rows from 0, so that those with one number are alike as donors."""
+        return self.subject.table.codes(columns)
+
+    def pairs(self, groups: Sequence[Array], rows: Array, kinds: list[Array]) -> Iterator[Block]:
+        """Let each row meet one donor of each kind, in blocks of one group."""
+        for group, (columns, kind) in enumerate(zip(groups, kinds, strict=True)):
+            donors = np.unique(kind, return_index=True)[1].astype(np.int32)
+            everywhere = np.broadcast_to(donors[None, :, None], (1, len(donors), len(rows)))
+            for block in self.blocks([columns], rows, everywhere):
+                yield replace(block, groups=np.array([group]))
+
+    def terms(self, groups: Sequence[Array]) -> Array:
+        """Return what each group adds to the output of each row, as rows × groups."""
+        raise NotImplementedError
+
+    @property
+    def cell_bytes(self) -> int:
+        """The size of the outputs for one row."""
+        return sum(max(8, outputs[:1].nbytes) for outputs in self.unshuffled.values())
+
+
+def tiles(n_groups: int, n_repeats: int, n_trials: int) -> Iterator[tuple[slice, slice]]:
+    """Cut groups × repeats into tiles of at most ``n_trials``."""
+    for groups in slices(n_groups, max(1, n_trials // n_repeats)):
+        for repeats in slices(n_repeats, n_trials):
+            yield groups, repeats
+
+
+def donors_of(donors: Array, groups: Any) -> Array:
+    """Pick the donors of some groups, keeping a first axis of 1 if they are shared."""
+    return donors if len(donors) == 1 else donors[groups]
+
+
+def agree(ours: Array, theirs: Array, tolerance: float, scale: float | None = None) -> bool:
+    """Compare outputs, allowing ``tolerance`` relative to ``scale``, by default the largest."""
+    if ours.shape != theirs.shape:
+        return False
+    if theirs.dtype.kind != "f":
+        return bool(np.all(ours == theirs))
+    if scale is None or not np.isfinite(scale):
+        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+    return np.allclose(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def probe(table: Table, extra_rows: Sequence[int] = ()) -> tuple[list[Array], Array, Array]:
+    """Return a few groups, rows and donors on which to compare an algorithm with the model.
+
+    The first group is empty. The others tell any two columns apart, by the bits of their positions.
+    """
+    count = min(table.n_rows, 32)
+    rows = np.union1d(np.linspace(0, table.n_rows - 1, count).astype(int), extra_rows).astype(int)
+    numbers = np.arange(1, table.n_columns + 1)
+    bits = range(int(table.n_columns).bit_length())
+    groups = [np.arange(0)] + [np.flatnonzero(numbers >> bit & 1) for bit in bits]
+    return groups, rows, np.roll(rows, len(rows) // 2)

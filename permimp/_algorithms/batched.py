@@ -1,0 +1,110 @@
+"""Many shuffles in one call, for any model that treats each row on its own."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from permimp._algorithms.base import Algorithm, donors_of, tiles
+from permimp._algorithms.brute import Brute
+from permimp._block import Block
+from permimp._common import Array, Declined, fitting
+from permimp._data import Move, Table
+
+_LARGE_TABLE = 2**21  # bytes; from here on, copying the rows can cost as much as the model
+
+
+class Batched(Algorithm):
+    name = "batched"
+    grain = 2**14
+
+    def __init__(self, brute: Brute) -> None:
+        super().__init__(brute.subject)
+        if obstacle := brute.obstacle():
+            raise Declined(obstacle)
+        self._brute, self.unshuffled = brute, brute.unshuffled
+        table = self.subject.table
+        self._large = table.n_rows * table.row_bytes > _LARGE_TABLE
+
+    @cached_property
+    def _sample(self) -> Table:
+        table = self.subject.table
+        return table.take(np.arange(0, table.n_rows, 1 + table.n_rows // 256))
+
+    def _is_repetitive(self, columns: Array, n_repeats: int) -> bool:
+        """Tell whether enough cells are unchanged or repeated to be worth finding."""
+        if self.subject.table.is_sparse:
+            return True
+        shares = np.bincount(self._sample.codes(columns)) / self._sample.n_rows
+        draws = min(n_repeats, 32)
+        needed = np.sum((1 - shares) * (1 - (1 - shares) ** draws)) / draws
+        return bool(needed < (0.25 if self._large else 0.75))
+
+    def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        repetitive = np.array([self._is_repetitive(group, donors.shape[1]) for group in groups])
+        varied = self._brute.blocks if self._large else self._stacked
+        for chosen, route in ((repetitive, self._distinct), (~repetitive, varied)):
+            if len(positions := np.flatnonzero(chosen)):
+                picked = [groups[position] for position in positions.tolist()]
+                for block in route(picked, rows, donors_of(donors, positions)):
+                    yield self._settle(replace(block, groups=positions[block.groups]), rows)
+
+    def _tiles(self, n_groups: int, donors: Array) -> Iterator[tuple[Array, slice, Array]]:
+        n_trials = fitting(donors.shape[2] * (64 + self.cell_bytes), 8)
+        for part, repeats in tiles(n_groups, donors.shape[1], n_trials):
+            drawn = donors_of(donors, part)[:, repeats]
+            positions = np.arange(part.start, part.stop)
+            yield positions, repeats, np.broadcast_to(drawn, (len(positions), *drawn.shape[1:]))
+
+    def _stacked(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        for positions, repeats, drawn in self._tiles(len(groups), donors):
+            tiled = np.tile(rows, drawn.shape[1])
+            moves = [
+                Move(groups[g], tiled, d.ravel()) for g, d in zip(positions, drawn, strict=True)
+            ]
+            outputs = {
+                method: flat.reshape(drawn.shape + flat.shape[1:])
+                for method, flat in self.subject.predict(moves).items()
+            }
+            yield Block(positions, repeats, slice(0, len(rows)), outputs)
+
+    def _distinct(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        """Predict only the rows that changed, and each pair of row and value once."""
+        coded, codes = -1, np.arange(0)
+        for positions, repeats, drawn in self._tiles(len(groups), donors):
+            moves, cells, answers, n_asked = [], [], [], 0
+            for k, group in enumerate(positions):
+                if group != coded:
+                    coded, codes = group, self.subject.table.codes(groups[group])
+                given = codes.take(drawn[k])
+                changed = np.flatnonzero(given != codes[rows])
+                repeat, row = np.divmod(changed, len(rows))
+                pairs = row * len(codes) + given[repeat, row]
+                _, first, answer = np.unique(pairs, return_index=True, return_inverse=True)
+                moves.append(Move(groups[group], rows[row[first]], drawn[k, repeat, row][first]))
+                cells.append(changed + k * given.size)
+                answers.append(answer + n_asked)
+                n_asked += len(first)
+            asked = self.subject.predict(moves) if n_asked else self.unshuffled
+            answer = np.concatenate(answers)
+            outputs = {method: flat[answer] for method, flat in asked.items()}
+            yield Block(positions, repeats, slice(0, len(rows)), outputs, np.concatenate(cells))
+
+    def _settle(self, block: Block, rows: Array) -> Block:
+        """Restore the outputs of groups that changed them only as a new batch size rounds them."""
+        per_group = block.shape[1] * block.shape[2]
+        for method, outputs in block.outputs.items():
+            if outputs.dtype.kind != "f":
+                continue
+            own = self.unshuffled[method][rows]
+            noise = 16 * np.finfo(outputs.dtype).eps * np.abs(own).max()
+            for k in range(len(block.groups)):
+                if block.cells is None:
+                    shuffled, unshuffled = outputs[k], own
+                else:
+                    part = slice(*block.cells.searchsorted([k * per_group, (k + 1) * per_group]))
+                    shuffled, unshuffled = outputs[part], own[block.cells[part] % len(rows)]
+                if np.isfinite(noise) and (np.abs(shuffled - unshuffled) <= noise).all():
+                    shuffled[:] = unshuffled
+        return block

@@ -1,0 +1,111 @@
+"""One call of the model per group and repeat: the reference for every other algorithm."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from permimp._algorithms.base import Algorithm, Subject, agree, donors_of, tiles
+from permimp._block import Block
+from permimp._common import Array, Outputs, fitting
+from permimp._data import Workbench
+
+_PROBED_ROWS = 128
+_REASONS = {
+    "noise": "the model gives different outputs for the same input",
+    "mixing": "the model's output for a row depends on the other rows",
+}
+
+
+class Brute(Algorithm):
+    name = "brute"
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        self._calls: dict[str, Callable[[Any, Array], Array]] = {
+            method: partial(self._call, method) for method in subject.methods
+        }
+        self._calls |= subject.opaque
+        self._recycle = True
+        self.unshuffled = self.baseline(np.arange(subject.table.n_rows))
+        with warnings.catch_warnings(action="ignore"):  # the model has just given its own
+            self.flaw = self._find_flaw()
+
+    def obstacle(self) -> str | None:
+        """Say why the model must see each shuffle whole, if it must."""
+        if self.subject.opaque:
+            return "the scorer needs the model itself and all the rows"
+        return _REASONS[self.flaw] if self.flaw else None
+
+    def _call(self, method: str, X: Any, rows: Array) -> Array:
+        return self.subject.model.call(method, X)
+
+    def baseline(self, rows: Array) -> Outputs:
+        outputs = self._trials([np.arange(0)], rows, rows[None, None])
+        return {key: value[0, 0] for key, value in outputs.items()}
+
+    def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        n_trials = fitting(len(rows) * self.cell_bytes, 16)
+        for part, repeats in tiles(len(groups), donors.shape[1], n_trials):
+            outputs = self._trials(groups[part], rows, donors_of(donors, part)[:, repeats])
+            yield Block(np.arange(part.start, part.stop), repeats, slice(0, len(rows)), outputs)
+
+    def _trials(self, groups: Sequence[Array], rows: Array, donors: Array) -> Outputs:
+        if self._recycle:
+            bench = self.subject.table.workbench(rows)
+            try:
+                outputs = self._call_each(bench, groups, donors)
+            except Exception:
+                if bench.is_intact():
+                    raise
+            else:
+                if bench.is_intact():
+                    return outputs
+            self._recycle = False  # the model writes to its input, so it gets fresh copies
+        return self._call_each(Workbench(self.subject.table, rows), groups, donors)
+
+    def _call_each(self, bench: Workbench, groups: Sequence[Array], donors: Array) -> Outputs:
+        donors = np.broadcast_to(donors, (len(groups), *donors.shape[1:]))
+        return {
+            key: np.array(
+                [
+                    [call(bench.mix(columns, drawn), bench.rows) for drawn in repeats]
+                    for columns, repeats in zip(groups, donors, strict=True)
+                ]
+            )
+            for key, call in self._calls.items()
+        }
+
+    def _find_flaw(self) -> str | None:
+        if not self.subject.opaque and self._treats_rows_alone():
+            return None
+        again = self.baseline(np.arange(self.subject.table.n_rows))
+        if not all(_same(again[key], outputs) for key, outputs in self.unshuffled.items()):
+            return "noise"
+        return None if self.subject.opaque else "mixing"
+
+    def _treats_rows_alone(self) -> bool:
+        """Predict some rows in other company: reordered, repeated, and with their likes only."""
+        model, table = self.subject.model, self.subject.table
+        count = min(table.n_rows, _PROBED_ROWS)
+        rows = np.random.RandomState(0).randint(table.n_rows, size=count + 1)
+        try:
+            seen = {m: model.call(m, table.rows(rows)) for m in self.subject.methods}
+            if not all(_same(seen[m], self.unshuffled[m][rows]) for m in seen):
+                return False
+            method = model.finest_method() or self.subject.methods[0]
+            outputs = seen[method] if method in seen else model.call(method, table.rows(rows))
+            ranked = np.argsort(outputs.reshape(len(rows), -1)[:, 0], kind="stable")
+            scale = np.abs(outputs).max() if outputs.dtype.kind == "f" else None
+            return all(
+                _same(model.call(method, table.rows(rows[likes])), outputs[likes], scale)
+                for likes in (ranked[: 2 + count // 8], ranked[-2 - count // 8 :])
+            )
+        except Exception:  # it takes all the rows, but not these
+            return False
+
+
+def _same(ours: Array, theirs: Array, scale: float | None = None) -> bool:
+    return agree(ours, theirs, 1e-5 if theirs.dtype == np.float32 else 1e-10, scale)

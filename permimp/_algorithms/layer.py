@@ -1,0 +1,125 @@
+"""Models that begin with one wide linear layer: a shuffle makes a small correction to it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from permimp._algorithms import heads
+from permimp._algorithms.base import Subject, donors_of, tiles
+from permimp._algorithms.numbers import dense, finite_numbers, rounding_of
+from permimp._algorithms.structured import RAW, Structured
+from permimp._block import Block
+from permimp._common import Array, Declined, fitting, slices
+
+_CACHE_BYTES = 2**19  # of hidden values at a time
+
+
+@dataclass(frozen=True)
+class Network:
+    """``raw = rest(z @ weights + bias + curvature * (z ** 2).sum())``, with ``z = x - centre``."""
+
+    weights: Array
+    bias: Array
+    rest: Callable[[Array], Array]  # may overwrite its argument
+    head: heads.Head
+    rounding: float
+    centre: Array | float = 0.0
+    curvature: float = 0.0
+
+
+class Layer(Structured):
+    by_rows = True
+
+    def __init__(self, subject: Subject, name: str, network: Network) -> None:
+        super().__init__(subject)
+        self.name, self._network = name, network
+        self._X = dense(finite_numbers(subject.table))
+        parts = slices(len(self._X), self._cells_at_once)
+        raw = np.concatenate([network.rest(self._hidden(part)) for part in parts])
+        doubt = 2**10 * network.rounding * max(1, np.abs(raw).max())
+        self._adopt(network.head, raw, doubt, (), snap=True)
+
+    @property
+    def _cells_at_once(self) -> int:
+        return max(16, _CACHE_BYTES // self._network.weights[0].nbytes)
+
+    def _hidden(self, rows: Array | slice) -> Array:
+        network = self._network
+        z = np.subtract(self._X[rows], network.centre, dtype=float)
+        hidden = z @ network.weights + network.bias
+        if network.curvature:
+            hidden += network.curvature * np.square(z).sum(axis=1, keepdims=True)
+        return hidden
+
+    def _inputs(self, columns: Array) -> tuple[Array, Array]:
+        """Return a group's values and weights. Its squared length is one more input."""
+        network = self._network
+        z = self._X[:, columns] - np.broadcast_to(network.centre, self._X.shape[1])[columns]
+        weights = network.weights[columns]
+        # With one input, the product below would miss BLAS; so the extra one is always there.
+        lengths = np.square(z).sum(axis=1) if network.curvature else np.zeros(len(z))
+        extra = np.full(weights.shape[1], network.curvature)
+        return np.column_stack([z, lengths]), np.vstack([weights, extra])
+
+    def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        n_groups = fitting(8 * len(self._X) * (1 + max(map(len, groups))), 8)
+        for part, repeats in tiles(len(groups), donors.shape[1], min(64 * n_groups, 4096)):
+            for chunk in slices(part.stop - part.start, n_groups):
+                positions = np.arange(part.start, part.stop)[chunk]
+                inputs = [self._inputs(groups[group]) for group in positions]
+                drawn = donors_of(donors, positions)[:, repeats]
+                drawn = np.broadcast_to(drawn, (len(positions), *drawn.shape[1:]))
+                for span in slices(
+                    len(rows), fitting(drawn[..., 0].size * self._raw[0].nbytes, 32)
+                ):
+                    raw = self._shuffled(inputs, rows[span], drawn[..., span])
+                    yield Block(positions, repeats, span, {RAW: raw})
+
+    def _shuffled(self, inputs: list[tuple[Array, Array]], rows: Array, donors: Array) -> Array:
+        raw = np.empty(donors.shape + self._raw.shape[1:])
+        raw[:] = self._raw[rows]
+        for span in slices(len(rows), max(1, self._cells_at_once // donors.shape[1])):
+            own = self._hidden(rows[span])
+            for (values, weights), drawn, out in zip(inputs, donors, raw, strict=True):
+                change = values[drawn[:, span]] - values[rows[span]]
+                changed = change.any(axis=2)
+                if 2 * np.count_nonzero(changed) > changed.size:
+                    hidden = change.reshape(changed.size, -1) @ weights
+                    hidden.reshape(*changed.shape, -1)[:] += own
+                    sums = self._network.rest(hidden)[changed.ravel()]
+                else:
+                    sums = self._network.rest(change[changed] @ weights + own[changed.nonzero()[1]])
+                out[:, span][changed] = sums
+        return raw
+
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "identity": heads.identity,
+    "logistic": heads.sigmoid,
+    "tanh": lambda values: np.tanh(values, out=values),
+    "relu": lambda values: np.maximum(values, 0, out=values),
+    "exp": np.exp,
+}
+
+
+def read_perceptron(subject: Subject) -> Layer:
+    model = subject.model.core
+    activate = _ACTIVATIONS[model.activation]
+    layers = list(zip(model.coefs_[1:], model.intercepts_[1:], strict=True))
+
+    def rest(values: Array) -> Array:
+        for weights, bias in layers:
+            values = activate(values) @ weights
+            values += bias
+        return values
+
+    if not hasattr(model, "classes_"):
+        head = heads.regression_head(_ACTIVATIONS[model.out_activation_])
+    elif model.out_activation_ == "softmax" or model.n_outputs_ == 1:
+        head = heads.classification_head(model.classes_)
+    else:
+        raise Declined("it does not know multi-label perceptrons")
+    first = model.coefs_[0]
+    network = Network(first.astype(float), model.intercepts_[0], rest, head, rounding_of(first))
+    return Layer(subject, "linear", network)

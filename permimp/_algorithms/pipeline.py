@@ -1,0 +1,86 @@
+"""Pipelines: transform X once, and shuffle each group's output columns together."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from permimp._algorithms.base import Algorithm, Subject, Unknown, agree, probe
+from permimp._algorithms.steps import Split, split_pipeline
+from permimp._block import Block
+from permimp._common import Array, Declined
+from permimp._data import Move, Table, as_table
+from permimp._model import Model, is_pipeline
+
+
+class Piped(Algorithm):
+    """``choose`` picks the algorithm for the steps that are left."""
+
+    def __init__(self, subject: Subject, choose: Callable[[Subject], Algorithm]) -> None:
+        super().__init__(subject)
+        if not is_pipeline(subject.model.core):
+            raise Unknown("the model is not a Pipeline")
+        if subject.opaque:
+            raise Declined("the scorer needs the model itself and all the rows")
+        self._split = checked_split(subject.model.core, subject.table)
+        if not self._split.steps and is_pipeline(self._split.rest):
+            raise Declined(f"its first step, {_title(self._split.rest[0])}, may mix columns")
+        inner = choose(replace(subject, model=Model(self._split.rest), table=self._split.table))
+        if inner.flaw:
+            raise Declined("its later steps are not a function of each row alone")
+        self._inner, self.name = inner, f"pipeline+{inner.name}"
+        self.notes, self.unshuffled = inner.notes, inner.unshuffled
+        self.by_rows, self.in_threads = inner.by_rows, inner.in_threads
+        self.cheap_pairs, self.additive = inner.cheap_pairs, inner.additive
+        self.grain = inner.grain
+
+    def _mapped(self, groups: Sequence[Array]) -> list[Array]:
+        return [self._split.outputs_of(columns) for columns in groups]
+
+    def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        return self._inner.blocks(self._mapped(groups), rows, donors)
+
+    def kinds(self, columns: Array) -> Array:
+        return self._inner.kinds(self._split.outputs_of(columns))
+
+    def pairs(self, groups: Sequence[Array], rows: Array, kinds: list[Array]) -> Iterator[Block]:
+        return self._inner.pairs(self._mapped(groups), rows, kinds)
+
+    def terms(self, groups: Sequence[Array]) -> Array:
+        return self._inner.terms(self._mapped(groups))
+
+
+def checked_split(model: Any, table: Table) -> Split:
+    """Split a model, and check that shuffling before and after its first steps is the same."""
+    split = split_pipeline(model, table)
+    if not split.steps:
+        return split
+    groups, rows, donors = probe(table)
+    before = table.mix([Move(columns, rows, donors) for columns in groups])
+    after = split.table.mix([Move(split.outputs_of(columns), rows, donors) for columns in groups])
+    with warnings.catch_warnings(action="ignore"):
+        same = _same_tables(as_table(split.transform(before)), as_table(after))
+    if not same:
+        raise Declined("one of its steps mixes rows or columns, or adds noise")
+    return split
+
+
+def _same_tables(ours: Table, theirs: Table) -> bool:
+    if (ours.n_rows, ours.n_columns) != (theirs.n_rows, theirs.n_columns):
+        return False
+    if ours.is_sparse:
+        gap = abs(ours.numeric() - theirs.numeric())
+        return not (gap.data > 1e-10 * np.nanmax(np.abs(theirs.numeric().data), initial=0)).any()
+    for j in range(ours.n_columns):
+        present = ~theirs.is_missing(j)
+        if (ours.is_missing(j) == present).any():
+            return False
+        if not agree(ours.column(j)[present], theirs.column(j)[present], 1e-10):
+            return False
+    return True
+
+
+def _title(step: Any) -> str:
+    return type(step).__name__

@@ -1,0 +1,136 @@
+"""Which input column each output of a Pipeline's first steps comes from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sklearn.feature_selection import SelectorMixin
+from sklearn.pipeline import Pipeline
+
+from permimp._common import Array, kind_of
+from permimp._data import Table, as_table
+from permimp._model import is_frozen, is_pipeline
+
+_ONE_TO_ONE = {
+    f"sklearn.{name}"
+    for name in (
+        "Binarizer",
+        "MaxAbsScaler",
+        "MinMaxScaler",
+        "OrdinalEncoder",
+        "PowerTransformer",
+        "QuantileTransformer",
+        "RobustScaler",
+        "StandardScaler",
+    )
+}
+
+
+@dataclass(frozen=True)
+class Split:
+    """A model in two: first steps that keep the columns apart, and the rest."""
+
+    steps: list[Any]
+    rest: Any
+    table: Table  # X after the first steps
+    sources: Array  # for each of its columns, the input column
+
+    def transform(self, X: Any) -> Any:
+        for step in self.steps:
+            X = step.transform(X)
+        return X
+
+    def outputs_of(self, columns: Array) -> Array:
+        return np.flatnonzero(np.isin(self.sources, columns))
+
+
+def split_pipeline(model: Any, table: Table) -> Split:
+    """Split after the last step whose outputs each come from one input column."""
+    steps, sources = flatten(model), np.arange(table.n_columns)
+    done: list[Any] = []
+    while len(steps) > 1 and (table.is_matrix or table.n_columns == 1):
+        traced = _trace(steps[0], sources)
+        if traced is None:
+            break
+        done.append(steps.pop(0))
+        table = as_table(done[-1].transform(table.rows()))
+        sources = np.broadcast_to(traced, table.n_columns)
+    return Split(done, chain(steps), table, sources)
+
+
+def flatten(model: Any) -> list[Any]:
+    """List the steps that take part in a prediction, with nested pipelines opened."""
+    if is_frozen(model):
+        return flatten(model.estimator)
+    if not is_pipeline(model):
+        return [model]
+    steps = [step for _, step in model.steps if step not in (None, "passthrough")]
+    return [leaf for step in steps if not hasattr(step, "fit_resample") for leaf in flatten(step)]
+
+
+def chain(steps: list[Any]) -> Any:
+    return steps[0] if len(steps) == 1 else Pipeline([(f"_{k}", s) for k, s in enumerate(steps)])
+
+
+def _trace(step: Any, sources: Array) -> Array | None:
+    """Follow ``sources`` through a step. One value stands for all outputs, and None for mixing."""
+    if len(np.unique(sources)) == 1:
+        return sources[:1]
+    kind = kind_of(step)
+    if is_pipeline(step) or is_frozen(step):
+        traced: Array | None = sources
+        for inner in flatten(step):
+            traced = None if traced is None else _trace(inner, traced)
+        return traced
+    if kind == "sklearn.ColumnTransformer":
+        return _trace_columns(step, sources)
+    inputs = _inputs_of_outputs(step, len(sources))
+    return None if inputs is None else sources[inputs]
+
+
+def _trace_columns(step: Any, sources: Array) -> Array | None:
+    if len(sources) != step.n_features_in_:
+        return None
+    traced = np.zeros(max(part.stop for part in step.output_indices_.values()), dtype=int)
+    for name, transformer, _ in step.transformers_:
+        outputs = step.output_indices_[name]
+        if outputs.stop > outputs.start:
+            # Only this private field has every way of naming columns resolved to positions.
+            part = _trace(transformer, sources[step._transformer_to_input_indices[name]])
+            if part is None:
+                return None
+            traced[outputs] = part
+    return traced
+
+
+def _inputs_of_outputs(step: Any, n_inputs: int) -> Array | None:
+    kind, inputs = kind_of(step), np.arange(n_inputs)
+    if kind in _ONE_TO_ONE or (isinstance(step, str) and step == "passthrough"):
+        return inputs
+    if kind == "sklearn.FunctionTransformer":
+        elementwise = isinstance(step.func, np.ufunc) and step.func.signature is None
+        return inputs if step.func is None or elementwise else None
+    if kind.startswith("sklearn.") and isinstance(step, SelectorMixin):
+        return step.get_support(indices=True)
+    if kind == "sklearn.MissingIndicator":
+        return step.features_
+    if kind == "sklearn.SimpleImputer":
+        kept = inputs if step.keep_empty_features else inputs[step.statistics_ == step.statistics_]
+        return np.append(kept, step.indicator_.features_) if step.add_indicator else kept
+    if kind == "sklearn.OneHotEncoder":
+        return np.repeat(inputs, _one_hot_widths(step))
+    if kind == "sklearn.KBinsDiscretizer":
+        return inputs if step.encode == "ordinal" else np.repeat(inputs, step.n_bins_)
+    if kind in ("sklearn.SplineTransformer", "sklearn.TargetEncoder"):
+        return np.repeat(inputs, len(step.get_feature_names_out()) // n_inputs)
+    return None
+
+
+def _one_hot_widths(encoder: Any) -> list[int]:
+    nothing = [None] * len(encoder.categories_)
+    rare = getattr(encoder, "infrequent_categories_", nothing)
+    dropped = nothing if encoder.drop_idx_ is None else encoder.drop_idx_
+    return [
+        len(levels) - (0 if merged is None else len(merged) - 1) - (drop is not None)
+        for levels, merged, drop in zip(encoder.categories_, rare, dropped, strict=True)
+    ]

@@ -1,0 +1,114 @@
+"""What the algorithms share that read a model's parameters and do not call it."""
+
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from permimp._algorithms.base import Algorithm, Subject, agree, probe
+from permimp._algorithms.heads import Head
+from permimp._block import Block
+from permimp._common import Array, Declined, Outputs
+from permimp._data import Move
+
+RAW = "raw"
+
+
+class Structured(Algorithm):
+    """Computes raw sums itself and passes them through the model's head.
+
+    A subclass prepares its own state and then calls ``_adopt``, which checks it.
+    """
+
+    in_threads = True
+    grain = 2**22
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__(subject)
+        if subject.opaque:
+            raise Declined("the scorer needs the model itself and all the rows")
+
+    @abstractmethod
+    def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        """Yield blocks whose one output, ``RAW``, has a last axis for the raw sums."""
+
+    def _adopt(
+        self, head: Head, raw: Array, doubt: float, odd_rows: Sequence[int], snap: bool = False
+    ) -> None:
+        """Take the unshuffled sums, and compare some shuffled ones with the model's outputs.
+
+        Within ``doubt`` of a jump, the model itself is asked. ``odd_rows`` join the comparison,
+        so that the model may refuse them. ``snap`` rounds the sums if some rows tie, to let
+        rows that a shuffle makes equal tie as well.
+        """
+        subject = self.subject
+        for method in subject.methods:
+            if method not in head.links:
+                raise Declined(f"it does not know this model's {method}")
+        self._head, self._doubt, self._raw, self._grid = head, doubt, raw, 0.0
+        if snap and head.margins:
+            self._grid = 2.0 ** (np.frexp(np.abs(raw).max())[1] - 38)
+            if len(np.unique(np.rint(raw[:, 0] / self._grid))) == len(raw):
+                self._grid = 0.0
+
+        groups, rows, donors = probe(subject.table, odd_rows)
+        finest = subject.model.finest_method()
+        methods = {*subject.methods, *([finest] if finest in head.links else [])}
+        with warnings.catch_warnings(action="ignore"):
+            theirs = subject.predict([Move(group, rows, donors) for group in groups], [*methods])
+        self._examples = {method: outputs[:0] for method, outputs in theirs.items()}
+        sums: Array = np.empty((len(groups), 1, len(rows), raw.shape[1]))
+        for block in self._raw_blocks(groups, rows, donors[None, None]):
+            sums[block.groups, :, block.rows] = block.dense(RAW, raw[rows])
+        sums = sums.reshape(-1, raw.shape[1])
+        for method, outputs in theirs.items():
+            sure = ~self._in_doubt(method, sums) if method in head.margins else slice(None)
+            rough = outputs.dtype == np.float32 or doubt > 1e-8 * np.abs(raw).max()
+            if not agree(self._link(method, sums)[sure], outputs[sure], 1e-4 if rough else 1e-8):
+                raise Declined(f"its outputs differ from the model's own {method}")
+
+        everyone = np.arange(len(raw))
+        self.unshuffled = self._finish(raw, lambda at: [Move(everyone[:0], at, at)])
+
+    def _in_doubt(self, method: str, raw: Array) -> Array:
+        return self._head.margins[method](raw) < self._doubt + 2 * self._grid
+
+    def _link(self, method: str, raw: Array) -> Array:
+        example = self._examples[method]
+        if self._grid and method not in self._head.margins:
+            raw = np.rint(raw / self._grid) * self._grid
+        outputs = self._head.links[method](raw).reshape(raw.shape[:-1] + example.shape[1:])
+        return outputs.astype(example.dtype, copy=False) if example.dtype.kind == "f" else outputs
+
+    def _finish(self, raw: Array, locate: Callable[[Array], list[Move]]) -> Outputs:
+        outputs = {method: self._link(method, raw) for method in self.subject.methods}
+        for method in outputs.keys() & self._head.margins if self._doubt else ():
+            if len(at := np.flatnonzero(self._in_doubt(method, raw))):
+                answers = self.subject.predict(locate(at), [method])[method]
+                outputs[method][np.unravel_index(at, raw.shape[:-1])] = answers
+        return outputs
+
+    def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        drawn = np.broadcast_to(donors, (len(groups), *donors.shape[1:]))
+        for block in self._raw_blocks(groups, rows, donors):
+            yield self._finish_block(block, groups, rows, drawn)
+
+    def _finish_block(
+        self, block: Block, groups: Sequence[Array], rows: Array, donors: Array
+    ) -> Block:
+        locate = partial(_moves, block, groups, rows, donors)
+        return replace(block, outputs=self._finish(block.outputs[RAW], locate))
+
+
+def _moves(
+    block: Block, groups: Sequence[Array], rows: Array, donors: Array, at: Array
+) -> list[Move]:
+    """Spell out some of a block's outputs, given by flat position in ascending order."""
+    k, repeat, row = np.unravel_index(at if block.cells is None else block.cells[at], block.shape)
+    group, repeat, row = block.groups[k], repeat + block.repeats.start, row + block.rows.start
+    runs = np.split(np.arange(len(at)), np.flatnonzero(np.diff(k)) + 1)
+    given = donors[group, repeat, row]
+    return [Move(groups[group[run[0]]], rows[row[run]], given[run]) for run in runs]

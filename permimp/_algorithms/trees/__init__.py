@@ -1,0 +1,186 @@
+"""Tree ensembles: one walk of each row's path serves every group and donor."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from permimp._algorithms.base import Subject, Unknown, donors_of
+from permimp._algorithms.structured import RAW, Structured
+from permimp._algorithms.trees import catboost, lightgbm, scikit, xgboost
+from permimp._algorithms.trees.format import Ensemble, pack, splits_by_column
+from permimp._block import Block
+from permimp._common import Array, Declined, fitting, kind_of, slices
+from permimp._data import Table, combine_codes, factorize
+
+READERS: dict[str, Callable[[Any, Table], Ensemble]] = {
+    **scikit.READERS,
+    **lightgbm.READERS,
+    **xgboost.READERS,
+    **catboost.READERS,
+}
+
+_SMALL_JOB = 2e6  # visits of a row to a tree; the model makes so many in about a tenth of a second
+_LANES = 16
+
+
+class Trees(Structured):
+    name = "trees"
+    by_rows = cheap_pairs = True
+
+    def __init__(self, subject: Subject, insist: bool = False) -> None:
+        read = READERS.get(kind_of(subject.model.core))
+        if read is None:
+            raise Unknown("the model is not a tree ensemble that permimp can read")
+        super().__init__(subject)
+        ensemble = read(subject.model.core, subject.table)
+        if subject.n_cells * len(ensemble.sizes) < _SMALL_JOB and not insist:
+            raise Declined("the job is too small to wait for the compiler")
+        self._trees = pack(ensemble)
+        self._place = np.argsort(ensemble.sources) if ensemble.sources is not None else None
+        raw = self._sums(self._trees.values).T
+        self._adopt(ensemble.head, raw, self._trees.doubt, _odd_rows(ensemble))
+
+    @property
+    def _arguments(self) -> tuple[Any, ...]:
+        trees = self._trees
+        return trees.leaves, trees.roots, trees.first_sum, trees.leaf_width
+
+    def _columns(self, columns: Array) -> Array:
+        return columns if self._place is None else self._place[columns]
+
+    def _sums(self, values: Array) -> Array:
+        from permimp._algorithms.trees.kernels import add_own_leaves
+
+        sums = np.repeat(self._trees.base[:, None], values.shape[1], axis=1)
+        add_own_leaves(values, self._trees.splits, *self._arguments, sums)
+        return sums
+
+    def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        groups, width = [self._columns(columns) for columns in groups], self._raw.shape[1]
+        most = min(2**11, fitting(16 * 8 * _LANES * (width + 3), 8))
+        for positions in _disjoint_layers(groups, len(self._trees.values), most):
+            layer = [groups[position] for position in positions]
+            for repeats in slices(donors.shape[1], _LANES):
+                drawn = donors_of(donors, positions)[:, repeats]
+                n_trials = len(layer) * drawn.shape[1]
+                walk = self._walk_each if n_trials <= 4 else self._sweep
+                row_bytes = max(8 * n_trials * width, 4 * len(self._trees.values))
+                for span in slices(len(rows), max(16, 2 ** int(np.log2(fitting(row_bytes, 32))))):
+                    sums = walk(layer, rows[span], drawn[..., span])
+                    yield Block(positions, repeats, span, {RAW: np.moveaxis(sums, 0, -1)})
+
+    def _walk_each(self, layer: list[Array], rows: Array, donors: Array) -> Array:
+        """With so few trials, walking each is faster than the sweep."""
+        values, sums = self._trees.values, []
+        for k, columns in enumerate(layer):
+            for drawn in donors[k % len(donors)]:
+                mixed = values.take(rows, axis=1)
+                mixed[columns] = values[columns[:, None], drawn]
+                sums.append(self._sums(mixed))
+        return np.stack(sums, axis=1).reshape(-1, len(layer), *donors.shape[1:])
+
+    def _sweep(self, layer: list[Array], rows: Array, donors: Array) -> Array:
+        from permimp._algorithms.trees.kernels import sweep
+
+        trees, width = self._trees, self._raw.shape[1]
+        owner = np.full(len(trees.values), len(layer), dtype=np.uint32)
+        owner[np.concatenate(layer)] = np.repeat(np.arange(len(layer)), [*map(len, layer)])
+        # Small trees stay in the cache anyway, and few rows let the donors stay there too.
+        # Large trees are fetched once per block, so they want many rows.
+        row_bytes = _LANES * (4 * len(owner) + 8 * len(layer) * width)
+        block = 2**19 // row_bytes if trees.splits.nbytes < 2**20 else 512
+        block = min(
+            max(block, 32), 256, len(rows), fitting(row_bytes, 8), 2**16 // (len(layer) + 1)
+        )
+        bits = int(np.log2(block))
+        lanes = _aligned(len(owner) * _LANES << bits, np.float32)
+        changes = _aligned(width * len(layer) * _LANES << bits, np.float64)
+        sums = np.empty((width, len(layer), *donors.shape[1:]))
+        sums[:] = self._raw[rows].T[:, None, None]
+        rows, donors = rows.astype(np.int32), donors.astype(np.int32, order="C")
+        data = trees.values, trees.splits
+        sweep(*data, *self._arguments, owner, rows, donors, bits, lanes, changes, sums)
+        return sums
+
+    @cached_property
+    def _ranked(self) -> tuple[Array, Array]:
+        """Return each value's rank among the values that the trees tell apart, and the splits
+        with the number of ranks that go left in place of the threshold."""
+        values, splits = self._trees.values, self._trees.splits.reshape(-1, 4).copy()
+        thresholds = splits[:, 1].view(np.float32).copy()
+        ranks = np.empty(values.shape[::-1], dtype=np.uint32)
+        for j, own in enumerate(splits_by_column(splits[:, 0], len(values))):
+            cuts, cut_of = np.unique(thresholds[own], return_inverse=True)
+            intervals = cuts.searchsorted(values[j])
+            below = np.cumsum(np.bincount(intervals, minlength=len(cuts)) > 0)
+            ranks[:, j], splits[own, 1] = below[intervals] - 1, below[cut_of]
+        return ranks, splits.ravel()
+
+    def kinds(self, columns: Array) -> Array:
+        ranks = self._ranked[0]
+        return combine_codes((ranks[:, j].astype(int) for j in self._columns(columns)), len(ranks))
+
+    def pairs(self, groups: Sequence[Array], rows: Array, kinds: list[Array]) -> Iterator[Block]:
+        sizes = np.array([len(columns) for columns in groups])
+        for position in np.flatnonzero(sizes != 1).tolist():
+            for block in super().pairs([groups[position]], rows, [kinds[position]]):
+                yield Block(np.array([position]), block.repeats, block.rows, block.outputs)
+        singles = np.flatnonzero(sizes == 1)
+        for layer in _disjoint_layers(
+            [groups[k] for k in singles.tolist()], self.subject.table.n_columns
+        ):
+            yield from self._ranges(groups, singles[layer], rows, kinds)
+
+    def _ranges(
+        self, groups: Sequence[Array], positions: Array, rows: Array, kinds: list[Array]
+    ) -> Iterator[Block]:
+        from permimp._algorithms.trees.kernels import sweep_ranges
+
+        (ranks, splits), width = self._ranked, self._raw.shape[1]
+        donors = [np.unique(kinds[position], return_index=True)[1] for position in positions]
+        columns = self._columns(np.concatenate([groups[position] for position in positions]))
+        edges = np.cumsum([0, *map(len, donors)])
+        starts, stops = np.zeros((2, ranks.shape[1]), dtype=np.int64)
+        starts[columns], stops[columns] = edges[:-1], edges[1:]
+        for span in slices(len(rows), fitting(8 * width * edges[-1], 8)):
+            steps = np.zeros((width, span.stop - span.start, edges[-1] + 1))
+            steps[..., 0] = self._raw[rows[span]].T
+            sweep_ranges(ranks[rows[span]], splits, *self._arguments, starts, stops, steps)
+            sums = np.cumsum(steps, axis=2, out=steps).T
+            for position, drawn, start in zip(positions, donors, edges, strict=False):
+                raw = sums[None, start : start + len(drawn)]
+                block = Block(np.array([position]), slice(0, len(drawn)), span, {RAW: raw})
+                everywhere = np.broadcast_to(drawn[:, None], (len(groups), len(drawn), len(rows)))
+                yield self._finish_block(block, groups, rows, everywhere)
+
+
+def _disjoint_layers(groups: Sequence[Array], n_columns: int, most: int = 2**31) -> Iterator[Array]:
+    """Cut the groups into runs in which no two share a column."""
+    start, taken = 0, np.zeros(n_columns, dtype=bool)
+    for position, columns in enumerate(groups):
+        if position - start == most or taken[columns].any():
+            yield np.arange(start, position)
+            start, taken[:] = position, False
+        taken[columns] = True
+    if groups:
+        yield np.arange(start, len(groups))
+
+
+def _aligned(size: int, dtype: Any) -> Array:
+    """Return zeros that start on a cache line."""
+    array = np.zeros(size + 16, dtype=dtype)
+    skip = -array.ctypes.data % 64 // array.itemsize
+    return array[skip : skip + size]
+
+
+def _odd_rows(ensemble: Ensemble) -> list[int]:
+    """Find rows on which libraries differ: missing and infinite values, and each category."""
+    values, rows = ensemble.values, []
+    for odd in (np.isnan(values), np.isinf(values)):
+        if odd.any():
+            rows += np.unique(odd.argmax(axis=0)[odd.any(axis=0)])[:32].tolist()
+    for j in np.unique(ensemble.column[[*ensemble.categories]])[:8]:
+        rows += np.unique(factorize(values[:, j]), return_index=True)[1][:16].tolist()
+    return rows

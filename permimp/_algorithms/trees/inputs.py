@@ -1,0 +1,60 @@
+"""X as the numbers that a tree library sees."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from permimp._algorithms.numbers import dense
+from permimp._common import Array
+from permimp._data import Table, as_table, factorize
+
+
+def tree_values(
+    table: Table, dtype: Any, levels: dict[int, Sequence[Any]] | None = None, absent: float = 0.0
+) -> Array:
+    """Return X as ``dtype``; it may be the caller's own array.
+
+    A column in ``levels`` becomes positions in that list, and NaN for anything else. ``absent``
+    is the value of the entries that a sparse matrix does not store.
+    """
+    if levels:
+        values = np.empty((table.n_rows, table.n_columns), dtype=dtype, order="F")
+        plain = np.setdiff1d(np.arange(table.n_columns), [*levels])
+        if len(plain):
+            values[:, plain] = tree_values(as_table(table.select(plain)), dtype)
+        for j, known in levels.items():
+            column, position = table.column(j), {level: k for k, level in enumerate(known)}
+            _, firsts, codes = np.unique(factorize(column), return_index=True, return_inverse=True)
+            values[:, j] = np.array([position.get(v, np.nan) for v in column[firsts].tolist()])[
+                codes
+            ]
+        return values
+    X = table.numeric()
+    with np.errstate(over="ignore"):
+        values = dense(X.astype(dtype, copy=False), np.dtype(dtype).itemsize + 4)
+    if table.is_sparse and absent != 0:
+        values[:] = absent
+        values[np.repeat(np.arange(table.n_rows), np.diff(X.indptr)), X.indices] = X.data
+    return values
+
+
+def category_columns(table: Table) -> dict[int, Sequence[Any]]:
+    """Return the levels of each column that has a category dtype."""
+    found = ((j, table.levels(j)) for j in range(table.n_columns))
+    return {j: levels for j, levels in found if levels is not None}
+
+
+def as_codes(values: Array, columns: Any) -> Array:
+    """Return a copy in which these columns are cut to whole numbers, as category codes are."""
+    if not len(columns):
+        return values
+    values = values.copy()
+    values[:, columns] = np.trunc(values[:, columns])
+    return values
+
+
+def set_bits(words: Any) -> Array:
+    """List the members of a bit set that is stored in 32-bit words."""
+    data = np.asarray(words, dtype="<u4").view(np.uint8)
+    return np.flatnonzero(np.unpackbits(data, bitorder="little"))

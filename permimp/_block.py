@@ -1,0 +1,37 @@
+"""What an algorithm hands to the scoring."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from permimp._common import Array, Outputs
+
+
+@dataclass(frozen=True)
+class Block:
+    """The model's outputs for some of the groups, repeats and rows that were asked for.
+
+    Each array in ``outputs`` has the shape (groups, repeats, rows, ...). With ``cells``, it has
+    one entry for each of those flat positions instead, and the others are as without a shuffle.
+    """
+
+    groups: Array
+    repeats: slice
+    rows: slice
+    outputs: Outputs
+    cells: Array | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        repeats, rows = self.repeats, self.rows
+        return len(self.groups), repeats.stop - repeats.start, rows.stop - rows.start
+
+    def dense(self, method: str, unshuffled: Array) -> Array:
+        """Return every cell, given the outputs without a shuffle for all rows asked for."""
+        outputs = self.outputs[method]
+        if self.cells is None:
+            return outputs
+        full = np.empty(self.shape + unshuffled.shape[1:], np.result_type(outputs, unshuffled))
+        full[:] = unshuffled[self.rows]
+        full.reshape(-1, *unshuffled.shape[1:])[self.cells] = outputs
+        return full

@@ -1,0 +1,31 @@
+"""The caller's data. No other package knows one container from another."""
+
+from permimp._data.dataset import (
+    Dataset,
+    as_array,
+    as_table,
+    check_length,
+    find_named_column,
+    take_rows,
+)
+from permimp._data.encoding import Encoding, rank_correlations
+from permimp._data.groups import Groups, resolve_groups
+from permimp._data.table import Move, Table, Workbench, combine_codes, factorize
+
+__all__ = [
+    "Dataset",
+    "Encoding",
+    "Groups",
+    "Move",
+    "Table",
+    "Workbench",
+    "as_array",
+    "as_table",
+    "check_length",
+    "combine_codes",
+    "factorize",
+    "find_named_column",
+    "rank_correlations",
+    "resolve_groups",
+    "take_rows",
+]

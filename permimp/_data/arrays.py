@@ -1,0 +1,86 @@
+"""X as a NumPy array, whose last axis holds the features."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from permimp._common import Array, fitting, slices
+from permimp._data.table import Move, Table, Workbench
+
+
+class ArrayTable(Table):
+    def __init__(self, native: Array) -> None:
+        self.native = native
+        self.n_rows, self.n_columns = native.shape[0], native.shape[-1]
+        self.is_matrix = native.ndim == 2
+
+    @property
+    def row_bytes(self) -> float:
+        return max(8, self.native.itemsize) * self.native[0].size
+
+    def mix(self, moves: Sequence[Move]) -> Array:
+        mixed = self._gather(np.concatenate([move.rows for move in moves]))
+        start = 0
+        for columns, rows, donors in moves:
+            mixed[start : start + len(rows), ..., columns] = self._values(donors, columns)
+            start += len(rows)
+        return mixed
+
+    def _gather(self, rows: Array) -> Array:
+        # ``take`` is the faster, but first copies the whole of an array that is not contiguous.
+        return self.native.take(rows, 0) if self.native.flags.c_contiguous else self.native[rows]
+
+    def _values(self, rows: Array, columns: Array) -> Array:
+        if self.is_matrix and 8 * len(columns) < self.n_columns:
+            return self.native[rows[:, None], columns]
+        if len(columns) == 1:
+            return self.native[rows, ..., columns[0], None]
+        return self._gather(rows if len(columns) else rows[:1])[..., columns]
+
+    def select(self, columns: Array) -> Array:
+        return self.native[..., columns]
+
+    def append(self, other: Self) -> Self:
+        return type(self)(np.concatenate([self.native, other.native]))
+
+    def column(self, j: int) -> Array:
+        return self.native[..., j]
+
+    def numeric(self) -> Array:
+        if not self.is_matrix:
+            raise ValueError("X has more than two dimensions")
+        return self.native if self.native.dtype.kind in "fiub" else self.native.astype(float)
+
+    def workbench(self, rows: Array) -> Workbench:
+        plain = type(self.native) is np.ndarray and self.native.dtype.kind in "fiub"
+        return _OneCopy(self, rows) if plain else Workbench(self, rows)
+
+
+class _OneCopy(Workbench):
+    """Copying a large array for each shuffle can cost more than a cheap model does."""
+
+    def __init__(self, table: Table, rows: Array) -> None:
+        super().__init__(table, rows)
+        self._copy = table.rows(rows)
+        self._columns = np.arange(0)
+        self._displaced = self._source = self._copy[..., :0]
+
+    def mix(self, columns: Array, donors: Array) -> Array:
+        if columns is not self._columns:
+            # Putting back what was there, not what should be, keeps the traces of any writing.
+            self._copy[..., self._columns] = self._displaced
+            self._columns, self._displaced = columns, self._copy[..., columns]
+            self._source = self.table.select(columns)
+        if len(columns):
+            self._copy[..., columns] = self._source[donors]
+        return self._copy.view()
+
+    def is_intact(self) -> bool:
+        if not self._copy.flags.writeable:
+            return False
+        self._copy[..., self._columns] = self._displaced
+        return all(
+            self._copy[part].tobytes() == self.table.rows(self.rows[part]).tobytes()
+            for part in slices(len(self.rows), fitting(self.table.row_bytes, 1024))
+        )

@@ -1,0 +1,230 @@
+"""X, y and the weights of one measurement, checked once."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import narwhals as nw
+import numpy as np
+from narwhals.dependencies import is_pandas_dataframe
+from scipy import sparse
+
+from permimp._common import Array, listing
+from permimp._data.arrays import ArrayTable
+from permimp._data.frames import FrameTable, PandasTable
+from permimp._data.groups import column_names, column_positions, find_column
+from permimp._data.sparse import SparseTable
+from permimp._data.table import Move, Table
+
+
+def _wrapped(values: Any) -> Any:
+    return nw.from_native(values, allow_series=True, pass_through=True)
+
+
+def take_rows(values: Any, rows: Array) -> Any:
+    """Copy rows of any container, by position, into one of the same kind."""
+    if hasattr(values, "iloc"):
+        return values.take(rows)
+    if sparse.issparse(values):
+        return values.tocsr()[rows]
+    if isinstance(values, list | tuple):
+        return [values[i] for i in rows]
+    if isinstance(wrapped := _wrapped(values), nw.Series | nw.DataFrame):
+        return wrapped[rows].to_native()
+    return np.asarray(values)[rows]
+
+
+def as_array(values: Any) -> Array:
+    """Turn y, weights, labels or a model's output into a NumPy array."""
+    if isinstance(values, np.ndarray):
+        return np.asarray(values)
+    if sparse.issparse(values):
+        return values.toarray()
+    if isinstance(wrapped := _wrapped(values), nw.Series | nw.DataFrame):
+        return wrapped.to_numpy()
+    return np.asarray(values)
+
+
+class DocumentTable(Table):
+    """X as a list, series or array with one item per row, such as a text. It is one feature."""
+
+    n_columns = 1
+    is_matrix = False
+
+    def __init__(self, native: Any) -> None:
+        self.native, self.n_rows = native, len(native)
+
+    @property
+    def row_bytes(self) -> float:
+        return 4096  # the documents are shared, but the model will expand each
+
+    def mix(self, moves: Sequence[Move]) -> Any:
+        sources = [move.donors if len(move.columns) else move.rows for move in moves]
+        mixed = take_rows(self.native, np.concatenate(sources))
+        if hasattr(mixed, "iloc"):
+            mixed.index = self.native.index.take(np.concatenate([move.rows for move in moves]))
+        return mixed
+
+    def select(self, columns: Array) -> Any:
+        return self.rows() if len(columns) else np.empty((self.n_rows, 0))
+
+    def append(self, other: Self) -> Self:
+        if isinstance(series := _wrapped(other.native), nw.Series):
+            frames = [_wrapped(table.native).alias("x").to_frame() for table in (self, other)]
+            return type(self)(nw.concat(frames)["x"].alias(series.name).to_native())
+        if isinstance(other.native, np.ndarray):
+            return type(self)(np.concatenate([self.native, other.native]))
+        return type(self)([*self.native, *other.native])
+
+    def column(self, j: int) -> Array:
+        if isinstance(self.native, list | tuple):
+            return np.fromiter(self.native, dtype=object)
+        return as_array(self.native)
+
+    def numeric(self) -> Any:
+        raise ValueError("X has one dimension")
+
+
+def as_table(X: Any) -> Table:
+    """Wrap X without copying it."""
+    if sparse.issparse(X):
+        return SparseTable(X)
+    if is_pandas_dataframe(X):
+        _check_labels(list(X.columns))
+        return PandasTable(X)
+    _check_labels(getattr(X, "column_names", []))
+    wrapped = _wrapped(X)
+    if isinstance(wrapped, nw.LazyFrame):
+        raise TypeError(f"X is a lazy frame ({type(X).__name__}); pass X.collect() instead.")
+    if isinstance(wrapped, nw.DataFrame):
+        return FrameTable(X)
+    if isinstance(wrapped, nw.Series):
+        return DocumentTable(X)
+    if isinstance(X, list | tuple):
+        if _holds_documents(X):
+            return DocumentTable(X)
+        array = np.asarray(X)
+        return ArrayTable(np.array(X, dtype=object) if array.dtype.kind in "US" else array)
+    array = X if np.ma.isMaskedArray(X) else np.asarray(X)
+    if array.ndim == 0:
+        raise TypeError(
+            f"X must be an array, a data frame, a sparse matrix or a list; got {type(X).__name__}."
+        )
+    return DocumentTable(array) if array.ndim == 1 else ArrayTable(array)
+
+
+def _holds_documents(rows: Sequence[Any]) -> bool:
+    if any(isinstance(row, str | bytes | Mapping | set) for row in rows):
+        return True
+    lengths = {len(row) if hasattr(row, "__len__") else None for row in rows}
+    return len(lengths) != 1 or None in lengths
+
+
+def _check_labels(labels: list[Any]) -> None:
+    repeated = [name for name, count in Counter(map(str, labels)).items() if count > 1]
+    if repeated:
+        raise ValueError(f"X has duplicate column names: {listing(repeated)}. Rename them.")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The rows to measure. ``y`` and ``weights`` are copies of the caller's."""
+
+    table: Table
+    names: list[str]  # of the columns
+    y: Any
+    weights: Array | None
+    params: dict[str, Any]  # other metadata that is routed to the scorer
+    positions: Array  # of these rows in the caller's X
+    n_given: int  # rows in the caller's X
+
+    @classmethod
+    def check(
+        cls,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        feature_names: Any = None,
+        *,
+        least: int = 2,
+    ) -> "Dataset":
+        table = as_table(X)
+        n = table.n_rows
+        if n < least:
+            raise ValueError(
+                f"X has {n} row{'' if n == 1 else 's'} (n_samples={n}); at least {least} are "
+                "needed for rows to exchange values."
+            )
+        if table.n_columns == 0:
+            raise ValueError(
+                f"X has no columns: 0 feature(s) (shape=({n}, 0)) while a minimum of 1 is required."
+            )
+        positions = np.arange(n)
+        if y is not None:
+            y = np.asarray(y) if isinstance(y, list | tuple | np.matrix) else y
+            check_length("y", y, n)
+            y = take_rows(y, positions)
+        names = column_names(feature_names, table)
+        return cls(table, names, y, _check_weights(sample_weight, n), {}, positions, n)
+
+    def take(self, rows: Array, *, table: Table | None = None) -> "Dataset":
+        """Keep some rows. ``table`` stands in for theirs where no copy of X is wanted."""
+        return Dataset(
+            self.table.take(rows) if table is None else table,
+            self.names,
+            None if self.y is None else take_rows(self.y, rows),
+            None if self.weights is None else self.weights[rows],
+            self.cut(self.params, rows),
+            self.positions[rows],
+            self.n_given,
+        )
+
+    def cut(self, params: dict[str, Any], rows: Array) -> dict[str, Any]:
+        """Take ``rows`` of each parameter that has one entry per row."""
+        n = len(self.positions)
+        return {
+            key: take_rows(value, rows) if _length(value) == n else value
+            for key, value in params.items()
+        }
+
+
+def _length(values: Any) -> int | None:
+    if hasattr(values, "shape"):
+        return values.shape[0] if len(values.shape) else None
+    if hasattr(values, "__len__") and not isinstance(values, str | bytes | Mapping | set):
+        return len(values)
+    return len(np.asarray(values)) if hasattr(values, "__array__") else None
+
+
+def check_length(name: str, values: Any, n_rows: int) -> None:
+    length = _length(values)
+    if length is None:
+        raise TypeError(f"{name} must have one entry per row of X; got {type(values).__name__}.")
+    if length != n_rows:
+        raise ValueError(f"X has {n_rows} rows but {name} has {length}; they must be equal.")
+
+
+def _check_weights(sample_weight: Any, n_rows: int) -> Array | None:
+    if sample_weight is None:
+        return None
+    check_length("sample_weight", sample_weight, n_rows)
+    weights = as_array(sample_weight)
+    if weights.ndim != 1 or weights.dtype.kind not in "fiubO":
+        raise ValueError(
+            "sample_weight must hold one number per row; "
+            f"got shape {weights.shape} and dtype {weights.dtype}."
+        )
+    weights = weights.astype(float)
+    bad = np.flatnonzero(~np.isfinite(weights) | (weights < 0))
+    if len(bad):
+        raise ValueError(
+            f"sample_weight must be finite and not negative; row {bad[0]} has {weights[bad[0]]}."
+        )
+    if not weights.any():
+        raise ValueError("sample_weight is zero in every row; at least one weight must not be.")
+    return weights
+
+
+def find_named_column(column: Any, data: Dataset, where: str) -> int:
+    return find_column(column, column_positions(data.table, data.names), len(data.names), where)

@@ -1,0 +1,77 @@
+"""Any X as plain numbers, for comparing its columns with each other."""
+
+from typing import Any
+
+import numpy as np
+from scipy.stats import rankdata
+
+from permimp._common import Array
+from permimp._data.table import Table
+
+_MOST_LEVELS = 30
+
+
+def column_numbers(table: Table, j: int) -> Array | None:
+    """Return a column as floats with NaN for what is missing, or None if it holds labels."""
+    values = table.column(j)
+    if table.levels(j) is not None or values.dtype.kind in "US":
+        return None
+    present = ~table.is_missing(j)
+    if values.dtype == object and any(isinstance(value, str) for value in values.flat):
+        return None
+    numbers = np.full(values.shape, np.nan)
+    try:
+        numbers[present] = values[present].astype(float)
+    except (TypeError, ValueError):
+        return None
+    return numbers
+
+
+def _standardised(numbers: Array) -> Array:
+    """Centre and scale each column, with 0 for whatever is not finite."""
+    known = np.isfinite(numbers)
+    counts = np.maximum(known.sum(axis=0), 1)
+    centred = np.where(known, numbers - np.sum(numbers, axis=0, where=known) / counts, 0)
+    spread = np.sqrt(np.square(centred).mean(axis=0))
+    return centred / np.where(np.ptp(centred, axis=0) > 0, spread, np.inf)
+
+
+def rank_correlations(table: Table) -> Array:
+    """Return Spearman's correlations. A missing value takes the middle rank, and a column that is
+    constant or holds labels is correlated with nothing."""
+    ranks = np.zeros((table.n_rows, table.n_columns))
+    for j in range(table.n_columns):
+        if (numbers := column_numbers(table, j)) is not None:
+            means = numbers.reshape(table.n_rows, -1).mean(axis=1)
+            ranks[:, j] = _standardised(rankdata(means, nan_policy="omit"))
+    return np.clip(ranks.T @ ranks / table.n_rows, -1, 1)
+
+
+class Encoding:
+    """Numbers standardised, gaps flagged, and the commonest labels one-hot encoded."""
+
+    def __init__(self, table: Table) -> None:
+        if table.is_sparse:
+            self._matrix, self._sources = table.numeric(), np.arange(table.n_columns)
+            return
+        blocks = [self._encode(table, j) for j in range(table.n_columns)]
+        self._matrix = np.hstack(blocks)
+        self._sources = np.repeat(np.arange(len(blocks)), [block.shape[1] for block in blocks])
+
+    @staticmethod
+    def _encode(table: Table, j: int) -> Array:
+        numbers = column_numbers(table, j)
+        if numbers is None:
+            codes = table.codes(np.array([j]))
+            first_rows = np.unique(codes, return_index=True)[1]  # the same in any container
+            commonest = np.lexsort([first_rows, -np.bincount(codes)])[:_MOST_LEVELS]
+            return (codes[:, None] == commonest).astype(float)
+        numbers = numbers.reshape(table.n_rows, -1)
+        gaps = ~np.isfinite(numbers)
+        return np.hstack([_standardised(numbers), gaps[:, gaps.any(axis=0)]])
+
+    def split(self, columns: Array) -> tuple[Array, Any]:
+        """Return what stands for these columns, as an array, and what stands for the others."""
+        inside = np.isin(self._sources, columns)
+        own, others = (self._matrix[:, np.flatnonzero(side)] for side in (inside, ~inside))
+        return own if isinstance(own, np.ndarray) else own.toarray(), others

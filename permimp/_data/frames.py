@@ -1,0 +1,130 @@
+"""X as a data frame. Rows are taken by position, and dtypes and levels stay as they are."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import narwhals as nw
+import numpy as np
+
+from permimp._common import Array
+from permimp._data.table import Move, Table, combine_codes, factorize
+
+
+class FrameTable(Table):
+    labels: list[Any]
+
+    def __init__(self, native: Any) -> None:
+        self.native = native
+        self.n_rows, self.n_columns = native.shape
+        self.labels = list(self._frame.columns)
+
+    @cached_property
+    def _frame(self) -> Any:
+        return nw.from_native(self.native, eager_only=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.native,)
+
+    def _series(self, j: int) -> Any:
+        return self._frame[:, int(j)]
+
+    def mix(self, moves: Sequence[Move]) -> Any:
+        rows = np.concatenate([move.rows for move in moves])
+        starts = np.cumsum([0] + [len(move.rows) for move in moves])
+        patches: dict[int, list[tuple[int, Array]]] = {}
+        for start, move in zip(starts, moves, strict=False):
+            for j in move.columns.tolist():
+                patches.setdefault(j, []).append((start, move.donors))
+        sources = {}
+        for j, column_patches in patches.items():
+            sources[j] = rows.copy()
+            for start, donors in column_patches:
+                sources[j][start : start + len(donors)] = donors
+        return self._assemble(rows, sources)
+
+    def _assemble(self, rows: Array, sources: dict[int, Array]) -> Any:
+        """Take ``rows``, but ``sources[j]`` in column j."""
+        moved = [self._series(j)[source] for j, source in sources.items()]
+        return self._frame[rows].with_columns(*moved).to_native()
+
+    def select(self, columns: Array) -> Any:
+        return self._frame[:, columns.tolist()].to_native()
+
+    def append(self, other: Self) -> Self:
+        # Batches of a stream may differ in dtype, as when only one holds a fraction.
+        pairs = zip(self._frame.schema.items(), other._frame.schema.dtypes(), strict=True)
+        widened = [
+            nw.col(name).cast(nw.Float64)
+            for (name, old), new in pairs
+            if old != new and old.is_numeric() and new.is_numeric()
+        ]
+        frames = [table._frame.with_columns(*widened) for table in (self, other)]
+        return type(self)(nw.concat(frames).to_native())
+
+    def column(self, j: int) -> Array:
+        return self._series(j).to_numpy()
+
+    def is_missing(self, j: int) -> Array:
+        values = self.column(j)
+        missing = self._series(j).is_null().to_numpy()
+        return missing | np.isnan(values) if values.dtype.kind == "f" else missing
+
+    def levels(self, j: int) -> list[Any] | None:
+        series = self._series(j)
+        if series.dtype not in (nw.Categorical, nw.Enum):
+            return None
+        return series.cat.get_categories().to_list()
+
+    def codes(self, columns: Array) -> Array:
+        return combine_codes(map(self._column_codes, columns), self.n_rows)
+
+    def _column_codes(self, j: int) -> Array:
+        # On the way to NumPy a null becomes NaN, and large integers beside it are rounded.
+        series = self._series(j)
+        values = (series.fill_null(0) if series.dtype.is_integer() else series).to_numpy()
+        codes = factorize(values)
+        missing = series.is_null().to_numpy()
+        return factorize(2 * codes + missing) if missing.any() else codes
+
+    def numeric(self) -> Array:
+        values = np.empty((self.n_rows, self.n_columns), order="F")
+        for j in range(self.n_columns):
+            column = self.column(j)
+            if column.dtype.kind not in "fiubO":
+                raise ValueError(f"column {self.labels[j]!r} does not hold numbers")
+            if column.dtype == object:
+                column = np.where(self.is_missing(j), np.nan, column)
+            values[:, j] = column
+        return values
+
+
+class PandasTable(FrameTable):
+    """narwhals addresses columns by label, and pandas allows labels of any type."""
+
+    def _series(self, j: int) -> Any:
+        return nw.from_native(self.native.iloc[:, j].rename("values"), series_only=True)
+
+    def _assemble(self, rows: Array, sources: dict[int, Array]) -> Any:
+        whole = len(rows) == self.n_rows and (rows == np.arange(len(rows))).all()
+        # From pandas 3 on, a shallow copy is made deep by whoever writes to it.
+        lazy = not nw.get_native_namespace(self._frame).__version__.startswith(("1.", "2."))
+        mixed = self.native.copy(deep=not lazy) if whole else self.native.take(rows)
+        for j, source in sources.items():
+            mixed.isetitem(j, self.native.iloc[:, j].take(source).set_axis(mixed.index))
+        return mixed
+
+    def select(self, columns: Array) -> Any:
+        return self.native.take(columns, axis=1)
+
+    def append(self, other: Self) -> Self:
+        joined = nw.get_native_namespace(self._frame).concat([self.native, other.native])
+        for j in range(self.n_columns):
+            if other.levels(j) is not None:  # differing levels have made it a plain column
+                joined.isetitem(j, joined.iloc[:, j].astype("category"))
+        return type(self)(joined)
+
+    def numeric(self) -> Array:
+        if all(isinstance(kind, np.dtype) and kind.kind in "fiu" for kind in self.native.dtypes):
+            return self.native.to_numpy()
+        return super().numeric()

@@ -1,0 +1,140 @@
+"""From ``feature_groups`` in any form to one mapping from name to column positions."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from permimp._common import Array, listing
+from permimp._data.table import Table
+from permimp._options import is_integer
+
+Groups: TypeAlias = dict[str, Array]
+
+_LONGEST_NAME = 40
+
+
+def resolve_groups(
+    feature_groups: Any, table: Table, names: list[str], *, complete: bool = False
+) -> Groups:
+    """Check and name the groups. ``complete`` adds each column in no group, on its own."""
+    if callable(feature_groups):
+        feature_groups = feature_groups(table.rows())
+    if feature_groups is None:
+        return dict(zip(names, np.arange(len(names))[:, None], strict=True))
+    if not _is_collection(feature_groups):
+        raise TypeError(
+            "feature_groups must be a list, a dict or a function that returns one; got "
+            f"{feature_groups!r}. For one group, write feature_groups=[{feature_groups!r}]."
+        )
+
+    positions = column_positions(table, names)
+    if isinstance(feature_groups, Mapping):
+        named = [
+            (str(name), _columns(item, name, positions, len(names)))
+            for name, item in feature_groups.items()
+        ]
+    else:
+        groups = [_columns(item, item, positions, len(names)) for item in _ordered(feature_groups)]
+        titles = unique_names(name_group([names[j] for j in columns]) for columns in groups)
+        named = list(zip(titles, groups, strict=True))
+    if not named:
+        raise ValueError("feature_groups is empty; list a group, or pass None for every column.")
+    if complete:
+        rest = np.setdiff1d(np.arange(len(names)), np.concatenate([c for _, c in named]))
+        named += [(names[j], np.array([j])) for j in rest]
+    _check_unique(
+        [name for name, _ in named],
+        "groups in feature_groups" + (", counting the columns in no group," if complete else ""),
+    )
+    return dict(named)
+
+
+def column_positions(table: Table, names: list[str]) -> dict[Any, int]:
+    """Map each way of naming a column to its position."""
+    positions: dict[Any, int] = {name: j for j, name in enumerate(names)}
+    for j, label in enumerate(table.labels or ()):
+        positions.setdefault(str(label) if is_integer(label) else label, j)
+    return positions
+
+
+def _is_collection(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
+
+
+def _ordered(items: Any) -> list[Any]:
+    return sorted(items, key=str) if isinstance(items, set | frozenset) else list(items)
+
+
+def column_names(feature_names: Any, table: Table) -> list[str]:
+    if feature_names is None:
+        return table.names
+    if not _is_collection(feature_names):
+        raise TypeError(f"feature_names must be a list of names; got {feature_names!r}.")
+    names = [str(name) for name in feature_names]
+    if len(names) != table.n_columns:
+        raise ValueError(
+            f"feature_names has {len(names)} names but X has {table.n_columns} columns."
+        )
+    _check_unique(names, "entries of feature_names")
+    return names
+
+
+def _check_unique(names: list[str], what: str) -> None:
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
+        raise ValueError(f"Two {what} have the same name: {listing(repeated)}. Rename one.")
+
+
+def _columns(item: Any, group: Any, positions: dict[Any, int], n_columns: int) -> Array:
+    """Return the distinct positions of one group's columns."""
+    if isinstance(item, slice):
+        item = range(n_columns)[item]
+    is_label = isinstance(item, tuple) and not any(map(is_integer, item)) and item in [*positions]
+    members = _ordered(item) if _is_collection(item) and not is_label else [item]
+    if len(members) == n_columns and all(isinstance(m, bool | np.bool_) for m in members):
+        members = np.flatnonzero(members).tolist()
+    if not members:
+        raise ValueError(f"The group {group!r} in feature_groups is empty; give it a column.")
+    where = f"The group {group!r} in feature_groups"
+    found = (find_column(member, positions, n_columns, where) for member in members)
+    return np.array(list(dict.fromkeys(found)))
+
+
+def find_column(column: Any, positions: dict[Any, int], n_columns: int, where: str) -> int:
+    """Return the position of a column. An integer is always a position."""
+    if is_integer(column):
+        if not -n_columns <= column < n_columns:
+            raise ValueError(
+                f"{where} has position {column}, which is out of range: X has {n_columns} "
+                f"columns, 0 to {n_columns - 1}."
+            )
+        return int(column) % n_columns
+    if type(column).__hash__ is not None and column in positions:
+        return positions[column]
+    names = [name for name in positions if isinstance(name, str)]
+    close = get_close_matches(str(column), names)
+    hint = f"Did you mean {listing(close)}?" if close else f"The columns are {listing(names)}."
+    raise ValueError(f"{where} has the unknown column {column!r}. {hint}")
+
+
+def name_group(names: list[str]) -> str:
+    """Name a group after its columns."""
+    joined = ", ".join(names)
+    if len(names) == 1 or len(joined) <= _LONGEST_NAME:
+        return joined
+    return f"{names[0][:_LONGEST_NAME]}, … ({len(names)} columns)"
+
+
+def unique_names(names: Iterable[str]) -> list[str]:
+    """Number the names that come again."""
+    unique: dict[str, None] = {}
+    for name in names:
+        candidate, count = name, 1
+        while candidate in unique:
+            count += 1
+            candidate = f"{name} ({count})"
+        unique[candidate] = None
+    return list(unique)

@@ -1,0 +1,131 @@
+"""What the algorithms may ask of X, whatever its container."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from permimp._common import Array
+
+
+class Move(NamedTuple):
+    """The ``rows`` of X, with the values in ``columns`` taken from the rows ``donors``."""
+
+    columns: Array
+    rows: Array
+    donors: Array
+
+
+class Table(ABC):
+    """X, which is never written to. Whatever a method hands to a model is the model's to keep."""
+
+    native: Any
+    n_rows: int
+    n_columns: int
+    labels: list[Any] | None = None  # of the columns, if the container has any
+    is_matrix = True  # rows by columns, rather than documents or sequences
+    is_sparse = False
+
+    @property
+    def row_bytes(self) -> float:
+        """Roughly what one row takes once a model has converted it."""
+        return 8.0 * self.n_columns
+
+    @property
+    def names(self) -> list[str]:
+        if self.labels is None:
+            return [f"x{j}" for j in range(self.n_columns)]
+        return [str(label) for label in self.labels]
+
+    @abstractmethod
+    def mix(self, moves: Sequence[Move]) -> Any:
+        """Stack the moves in a new container like X."""
+
+    @abstractmethod
+    def select(self, columns: Array) -> Any:
+        """Return these columns in a new container like X."""
+
+    @abstractmethod
+    def append(self, other: Self) -> Self:
+        """Return this table with the rows of another below it."""
+
+    @abstractmethod
+    def column(self, j: int) -> Array:
+        """Return the values of one column."""
+
+    @abstractmethod
+    def numeric(self) -> Any:
+        """Return X as a 2-D array or CSR matrix of numbers, which must not be written to."""
+
+    def levels(self, j: int) -> list[Any] | None:
+        """Return the levels of a column that has a category dtype."""
+        return None
+
+    def is_missing(self, j: int) -> Array:
+        values = self.column(j)
+        missing = values != values
+        if values.dtype == object:
+            missing |= np.array([value is None for value in values.flat]).reshape(values.shape)
+        return missing
+
+    def codes(self, columns: Array) -> Array:
+        """Number the rows from 0. Rows with one number have identical values in ``columns``."""
+        return combine_codes((factorize(self.column(j)) for j in columns), self.n_rows)
+
+    def rows(self, rows: Array | None = None) -> Any:
+        """Copy some or all rows into a new container like X."""
+        rows = np.arange(self.n_rows) if rows is None else rows
+        return self.mix([Move(np.arange(0), rows, rows)])
+
+    def take(self, rows: Array) -> Self:
+        return type(self)(self.rows(rows))  # type: ignore[call-arg]
+
+    def workbench(self, rows: Array) -> "Workbench":
+        return Workbench(self, rows)
+
+
+class Workbench:
+    """Mixes the same rows many times. A subclass may hand out one copy again and again."""
+
+    def __init__(self, table: Table, rows: Array) -> None:
+        self.table, self.rows = table, rows
+
+    def mix(self, columns: Array, donors: Array) -> Any:
+        return self.table.mix([Move(columns, self.rows, donors)])
+
+    def is_intact(self) -> bool:
+        """Tell, at the end, whether each mix was right. A model that writes can spoil them."""
+        return True
+
+
+def factorize(values: Array) -> Array:
+    """Number the entries of an array from 0, so that only identical ones share a number."""
+    if values.ndim > 1:
+        return combine_codes(map(factorize, values.reshape(len(values), -1).T), len(values))
+    if values.dtype.kind == "f" and values.itemsize <= 8:
+        values = values.view(f"i{values.itemsize}")  # NaN equals NaN, and -0.0 is not 0.0
+    if values.dtype != object:
+        return np.unique(values, return_inverse=True)[1]
+    seen: dict[Any, int] = {}
+    return np.array([seen.setdefault(_key(value), len(seen)) for value in values], dtype=np.intp)
+
+
+def _key(value: Any) -> Any:
+    if isinstance(value, float):
+        return value.hex(), None
+    try:
+        hash(value)
+    except TypeError:
+        return id(value)
+    return type(value), value
+
+
+def combine_codes(codes: Iterable[Array], n_rows: int) -> Array:
+    """Number the distinct combinations of several numberings."""
+    combined = None
+    for code in codes:
+        combined = code if combined is None else factorize(combined * np.int64(n_rows) + code)
+        if combined.max() == n_rows - 1:
+            break
+    return np.zeros(n_rows, dtype=np.intp) if combined is None else combined

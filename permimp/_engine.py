@@ -1,0 +1,159 @@
+"""The one loop: cut the work into tasks, and pass each from the draws to the tallies.
+
+The cuts never depend on the number of workers where they could change a sum's order, so the
+numbers are the same to the last bit at any ``n_jobs``.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from permimp._algorithms import Algorithm
+from permimp._common import Array, fitting, slices
+from permimp._draws import Draws
+from permimp._parallel import Workers
+from permimp._scoring.metric import Metric
+from permimp._scoring.tallies import Scope, Summary, Tally, tally_for
+
+_MOST_TASKS = 32
+_MOST_PREDICTIONS = 10**9
+_WORTH_COMPILING = 4e6  # cells
+
+
+@dataclass(frozen=True)
+class Job:
+    """How much each metric falls when each group takes its values from the donors.
+
+    Without ``draws``, every row meets every donor. ``rows`` are those that the metrics are bound
+    to, if not all. ``tally`` replaces the usual way of reducing the outputs.
+    """
+
+    algorithm: Algorithm
+    metrics: Sequence[Metric]
+    groups: Sequence[Array]
+    draws: Draws | None
+    rows: Array | None = None
+    spread: bool = False
+    per_row: bool = False
+    tally: type[Tally] | None = None
+
+    def run(self, workers: Workers, cure: str = "") -> list[Summary]:
+        """Return one summary per metric. ``cure`` ends the error about too many pairs."""
+        if self.draws is None:
+            self._check_pairs(cure)
+        job = self if self.draws is None else replace(self, draws=self.draws.kept(self._n_rows))
+        chunks, spans = self._plan(workers)
+        done = workers.map(job._work, [*product(chunks, spans)], threads=self.algorithm.in_threads)
+        found = [next(done) if len(spans) == 1 else job._merge(c, spans, done) for c in chunks]
+        next(done, None)  # lets joblib and the progress bar close
+        return [Summary.stack(list(parts)) for parts in zip(*found, strict=True)]
+
+    @property
+    def _n_rows(self) -> int:
+        return self.algorithm.subject.table.n_rows if self.rows is None else len(self.rows)
+
+    @property
+    def _n_repeats(self) -> int:
+        return self._n_rows if self.draws is None else self.draws.n_repeats
+
+    @property
+    def _tally_types(self) -> list[type[Tally]]:
+        return [self.tally or tally_for(metric, self.draws) for metric in self.metrics]
+
+    @property
+    def _by_terms(self) -> bool:
+        """Tell whether the tallies can skip the outputs, and work on an additive model's terms."""
+        if not self.algorithm.additive or self.rows is not None:
+            return False
+        if not all(t.takes_terms(m) for t, m in zip(self._tally_types, self.metrics, strict=True)):
+            return False
+        if self.draws is None:
+            return True
+        plain = self.draws.shared and self.draws.units(0) is None and not self.per_row
+        return plain and self._n_rows * len(self.groups) * self._n_repeats > _WORTH_COMPILING
+
+    @property
+    def _held_bytes(self) -> int:
+        """What a task holds for one group and one repeat."""
+        whole = any(tally.needs_all_rows for tally in self._tally_types)
+        own_donors = self.draws is not None and not self.draws.shared
+        return self._n_rows * (self.algorithm.cell_bytes * whole + 8 * own_donors)
+
+    @property
+    def _repeats_at_once(self) -> int:
+        return min(self._n_repeats, fitting(max(self._held_bytes, 4 * self._n_rows), 4))
+
+    def _plan(self, workers: Workers) -> tuple[list[range], list[slice]]:
+        """Return the chunks of groups and the spans of rows. Each pair of them is a task."""
+        n_rows, n_groups = self._n_rows, len(self.groups)
+        whole = [tally.needs_all_rows for tally in self._tally_types]
+        n_spans, n_cells = 1, n_rows * n_groups * self._n_repeats
+        n_chunks = min(_MOST_TASKS, n_cells // self.algorithm.grain)
+        if self.algorithm.by_rows and not any(whole):
+            n_spans, n_chunks = 2 ** int(math.log2(min(max(n_rows // 512, 1), 16))), 1
+        elif self.algorithm.by_rows:  # each chunk walks the rows again
+            n_chunks = 4 if not all(whole) else 1 if workers.count == 1 else 2 * workers.count
+        by_row = 8 * n_rows * (1 + self.per_row) * len(self.metrics)
+        room = fitting(max(by_row * 1.5, self._held_bytes * self._repeats_at_once), 3)
+        n_chunks = max(n_chunks, math.ceil(n_groups / room))
+        chunks = slices(n_groups, math.ceil(n_groups / n_chunks))
+        spans = slices(n_rows, math.ceil(n_rows / n_spans))
+        return [range(chunk.start, chunk.stop) for chunk in chunks], list(spans)
+
+    def _check_pairs(self, cure: str) -> None:
+        if self.algorithm.flaw == "mixing":
+            raise ValueError(
+                "All pairs of row and donor have no meaning for this model, since its output for "
+                f"a row depends on the other rows. {cure}"
+            )
+        n_rows = self._n_rows
+        free = self.algorithm.cheap_pairs or self._by_terms
+        if free or n_rows**2 * len(self.groups) <= _MOST_PREDICTIONS:
+            return
+        count = n_rows * sum(int(self.algorithm.kinds(group).max()) + 1 for group in self.groups)
+        if count > _MOST_PREDICTIONS:
+            raise ValueError(
+                f"All pairs of row and donor would take {count:,} predictions, and the limit is "
+                f"{_MOST_PREDICTIONS:,}. {cure}"
+            )
+
+    def _tallies(self, chunk: range, span: slice) -> list[Tally]:
+        paired = self.draws is None and not self._by_terms
+        kinds = [self.algorithm.kinds(self.groups[group]) for group in chunk] if paired else []
+        scope = Scope(chunk, span, self.draws, kinds, self.spread, self.per_row)
+        return [t(metric, scope) for t, metric in zip(self._tally_types, self.metrics, strict=True)]
+
+    def _work(self, task: tuple[range, slice]) -> list[Any]:
+        """Return each metric's summary, or its running totals if the task has only some rows."""
+        chunk, span = task
+        algorithm, groups = self.algorithm, [self.groups[group] for group in chunk]
+        rows = np.arange(span.start, span.stop) if self.rows is None else self.rows[span]
+        tallies = self._tallies(chunk, span)
+        terms = algorithm.terms(groups) if self._by_terms else None
+        rounds = self.draws.chunks(chunk, self._repeats_at_once) if self.draws else [(None, None)]
+        for repeats, donors in rounds:
+            if repeats is None or donors is None:
+                blocks = algorithm.pairs(groups, rows, tallies[0].scope.kinds)
+            else:
+                blocks = algorithm.blocks(groups, rows, donors[..., span])
+                for tally in tallies:
+                    tally.start(repeats, donors[..., span])
+            if terms is not None:
+                for tally in tallies:
+                    tally.add_terms(terms)
+                continue
+            for block in blocks:
+                for tally in tallies:
+                    tally.add(block)
+        return [tally.finish() if len(rows) == self._n_rows else tally.totals for tally in tallies]
+
+    def _merge(self, chunk: range, spans: list[slice], done: Any) -> list[Summary]:
+        tallies = self._tallies(chunk, slice(0, 0))
+        for _ in spans:
+            for tally, totals in zip(tallies, next(done), strict=True):
+                tally.merge(totals)
+        return [tally.finish() for tally in tallies]

@@ -1,0 +1,100 @@
+"""Impurity importance, less that of a shuffled copy of each column."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from permimp._algorithms.steps import Split, flatten
+from permimp._common import Array
+from permimp._data import Dataset, as_table, resolve_groups
+from permimp._fitting import check_refittable, fit_clone, weight_params
+from permimp._methods._native import split_at_last_step, sum_by_group
+from permimp._model import is_pipeline, is_search, unwrap
+from permimp._options import as_random_state, check_count, check_size, draw_seed, seeded_clone
+from permimp._parallel import Workers
+from permimp._result import ImportanceResult
+from permimp._study import deliver, make_result
+
+
+def corrected_impurity_importance(
+    estimator: Any,
+    X: Any,
+    y: Any,
+    *,
+    n_repeats: int = 5,
+    sample_weight: Any = None,
+    feature_groups: Any = None,
+    feature_names: Any = None,
+    n_jobs: int | None = None,
+    random_state: Any = None,
+    verbose: int = 0,
+) -> ImportanceResult:
+    """Fit a forest on the columns and a row-shuffled copy of them, and subtract the copy's share.
+
+    Noise columns then centre on 0, however many levels they have. The other arguments are those
+    of ``permutation_importance``.
+
+    Parameters
+    ----------
+    estimator : estimator
+        A forest or other model with ``feature_importances_``, alone or last in a Pipeline. It is
+        cloned and fitted ``n_repeats`` times, on all the rows.
+
+    Returns
+    -------
+    ImportanceResult
+        With one column per refit. It has ``p_values(method="mirror")`` only.
+    """
+    check_refittable(estimator)
+    check_count("n_repeats", n_repeats)
+    workers, data = Workers(n_jobs, verbose), Dataset.check(X, y, sample_weight, feature_names)
+    groups, rng = (
+        resolve_groups(feature_groups, data.table, data.names),
+        as_random_state(random_state),
+    )
+    check_size("n_repeats", len(groups), n_repeats)
+    last = flatten(estimator)[-1]
+    if not hasattr(
+        type(flatten(last.estimator)[-1] if is_search(last) else last), "feature_importances_"
+    ):
+        raise TypeError(
+            f"estimator must be a forest or another model with feature_importances_; got "
+            f"{type(last).__name__}. For other models, use null_importance."
+        )
+    split = Split([], estimator, data.table, np.arange(data.table.n_columns))
+    if is_pipeline(estimator) or is_search(estimator):
+        learner = seeded_clone(estimator, draw_seed(rng))
+        fitted = fit_clone(learner, data, weight_params(estimator, data))
+        split = split_at_last_step(fitted, data.table, "Use permutation_importance instead.")
+    forest = unwrap(split.rest)
+    measure = partial(
+        _measure, forest, replace(data, table=split.table), weight_params(forest, data)
+    )
+    refits = workers.map(measure, [draw_seed(rng) for _ in range(n_repeats)])
+    values = [sum_by_group(v, split.sources, groups, data.table.n_columns) for v in refits]
+    result = make_result(
+        groups,
+        np.column_stack(values),
+        baseline=np.nan,
+        scoring="impurity",
+        algorithm="refit",
+        _quantity="corrected {} importance",
+        _column="refit",
+        _takes_mirror=True,
+        _no_inference='Corrected impurity has only p_values(method="mirror").',
+    )
+    return deliver([result], several=False)
+
+
+def _measure(forest: Any, data: Dataset, params: dict[str, Any], seed: int) -> Array:
+    X = data.table.numeric()
+    copy = X[np.random.RandomState(seed).permutation(X.shape[0])]
+    both = as_table(
+        sparse.hstack([X, copy], "csr") if data.table.is_sparse else np.hstack([X, copy])
+    )
+    fitted = fit_clone(seeded_clone(forest, seed), replace(data, table=both), params, X=both.native)
+    real, shadow = np.split(np.asarray(fitted.feature_importances_, dtype=float), 2)
+    return real - shadow

@@ -1,0 +1,146 @@
+"""What the learner loses without a group."""
+
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from permimp._common import Array
+from permimp._data import Dataset, Groups, Move, Table, resolve_groups
+from permimp._fitting import (
+    Splits,
+    check_refittable,
+    fit_clone,
+    join_folds,
+    make_splits,
+    scorers_before_fit,
+    weight_params,
+)
+from permimp._inference import Spread
+from permimp._options import draw_seed, seeded_clone
+from permimp._parallel import Workers
+from permimp._result import ImportanceResult
+from permimp._scoring.binding import Scoring
+from permimp._scoring.metric import Metric
+from permimp._scoring.scorers import is_several
+from permimp._study import Study, check_baselines, deliver, make_result
+
+
+def drop_column_importance(
+    estimator: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    scoring: Any = None,
+    cv: Any = None,
+    groups: Any = None,
+    sample_weight: Any = None,
+    feature_groups: Any = None,
+    feature_names: Any = None,
+    n_jobs: int | None = None,
+    random_state: Any = None,
+    verbose: int = 0,
+) -> Any:
+    """Refit without each group, and compare held-out scores on the same folds.
+
+    The group is held at one of its values and not removed, so that a Pipeline still finds its
+    columns. The other arguments are those of ``permutation_importance``.
+
+    Parameters
+    ----------
+    estimator : estimator
+        It is cloned and fitted once per fold and group, and once more per fold.
+    cv : None, int, splitter or iterable of splits
+        5 folds by default.
+    groups : array-like, optional
+        The labels of the rows, for a splitter such as ``GroupKFold``.
+    random_state : int, RandomState or Generator, optional
+        Seeds the clones, if the estimator has no seed.
+
+    Returns
+    -------
+    ImportanceResult
+        With one column per fold. Its intervals are heuristic, and are for the learner rather than
+        for one fit. For several metrics, a dict of them.
+    """
+    check_refittable(estimator)
+    workers, data = Workers(n_jobs, verbose), Dataset.check(X, y, sample_weight, feature_names)
+    found = resolve_groups(feature_groups, data.table, data.names)
+    splits = make_splits(cv, estimator, data, {"groups": groups})
+    scorers_before_fit(estimator, scoring, data)
+    learner = seeded_clone(estimator, draw_seed(random_state))
+    score = partial(_score, learner, data, weight_params(estimator, data), scoring, splits)
+    tasks = list(product(range(len(splits)), [np.arange(0), *found.values()]))
+    done, folds = workers.map(score, tasks), []
+    for _ in splits:
+        full = next(done)
+        without = [next(done) for _ in found]
+        folds.append([_compare(found, *scores) for scores in zip(full, *without, strict=True)])
+    next(done, None)  # lets joblib and the progress bar close
+    results = [join_folds(parts, splits) for parts in zip(*folds, strict=True)]
+    return deliver(results, is_several(scoring) or len(results) > 1)
+
+
+def _typical_row(table: Table, columns: Array, rows: Array) -> int:
+    """Pick one of the rows whose values in the group are present, and in the middle of them."""
+    gaps = sum((table.is_missing(j).reshape(table.n_rows, -1).any(axis=1) for j in columns), 0)
+    if len(columns):
+        rows = rows[gaps[rows] == gaps[rows].min()]  # type: ignore[index]
+        if (values := table.column(columns[0])[rows]).dtype.kind in "fiu" and values.ndim == 1:
+            return rows[np.argsort(values, kind="stable")[len(rows) // 2]]
+    return rows[0]
+
+
+def _score(
+    learner: Any,
+    data: Dataset,
+    params: dict[str, Any],
+    scoring: Any,
+    splits: Splits,
+    task: tuple[int, Array],
+) -> list[dict[str, Any]]:
+    """Fit one fold with some columns held constant, and describe each metric on its other part."""
+    (train, test), columns = splits[task[0]], task[1]
+    donor = _typical_row(data.table, columns, train)
+    X_train, X_test = (
+        data.table.mix([Move(columns, rows, np.full(len(rows), donor))]) for rows in (train, test)
+    )
+    held_out = data.take(test, table=type(data.table)(X_test))  # type: ignore[call-arg]
+    fitted = fit_clone(learner, data, params, train, X_train)
+    study = Study.of_groups(fitted, held_out, scoring, {}, Workers())
+    metrics = Scoring(study.scorers, study.model, held_out).bind_unshuffled()
+    return [_describe(metric) for metric in (metrics if len(columns) else check_baselines(metrics))]
+
+
+def _describe(metric: Metric) -> dict[str, Any]:
+    facts = {"name": metric.name, "score": metric.baseline, "best": metric.best}
+    if (rule := metric.by_row) is None:
+        return facts
+    mass = rule.weights if rule.mass is None else rule.mass
+    return facts | {"losses": rule.weights * metric.row_losses(), "mass": mass}
+
+
+def _compare(groups: Groups, full: dict[str, Any], *without: dict[str, Any]) -> ImportanceResult:
+    drops = np.array([[full["score"] - other["score"]] for other in without])
+    result = make_result(
+        groups,
+        drops,
+        baseline=full["score"],
+        scoring=full["name"],
+        algorithm="refit",
+        _best=full["best"],
+        _quantity="drop in {} without the group",
+    )
+    if all("losses" in facts for facts in (full, *without)):
+        spread = Spread.of_mean(
+            other["losses"] - full["losses"] - drop * full["mass"]
+            for other, drop in zip(without, drops, strict=True)
+        )
+        result.standard_error, result._dof = np.sqrt(spread.variance), spread.dof
+    else:
+        result._no_inference = (
+            f"They come from paired per-row losses, and {full['name']!r} is no mean over rows. "
+            'Use a metric such as "neg_log_loss" or "r2".'
+        )
+    return result

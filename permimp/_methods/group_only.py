@@ -1,0 +1,52 @@
+"""What a group is worth on its own."""
+
+from typing import Any
+
+import numpy as np
+
+from permimp._data import Dataset
+from permimp._draws import shuffles
+from permimp._options import check_count, check_size
+from permimp._parallel import Workers
+from permimp._study import Bench, Study
+
+
+def group_only_importance(
+    estimator: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    scoring: Any = None,
+    n_repeats: int = 5,
+    sample_weight: Any = None,
+    feature_groups: Any = None,
+    feature_names: Any = None,
+    n_jobs: int | None = None,
+    random_state: Any = None,
+    verbose: int = 0,
+) -> Any:
+    """Measure the score with all columns but a group shuffled, minus that with all shuffled.
+
+    Correlated columns each get credit for what they share. The arguments are those of
+    ``permutation_importance``.
+
+    Returns
+    -------
+    ImportanceResult
+        With one column per repeat. For several metrics, a dict of them.
+    """
+    check_count("n_repeats", n_repeats)
+    data = Dataset.check(X, y, sample_weight, feature_names)
+    study = Study.of(estimator, data, scoring, feature_groups, Workers(n_jobs, verbose))
+    check_size("n_repeats", len(study.groups), n_repeats)
+    draws = shuffles(data.table.n_rows, n_repeats, random_state)
+    everything = np.arange(data.table.n_columns)
+    others = [np.delete(everything, columns) for columns in study.groups.values()]
+    bench = Bench(study, (len(others) + 1) * n_repeats)
+    drops = bench.drops([everything, *others], draws, study.workers)
+    return bench.deliver_without_inference(
+        drops[:, :1] - drops[:, 1:],
+        "group_only_importance",
+        _quantity="gain in {} from the group alone",
+        _best=None,
+    )

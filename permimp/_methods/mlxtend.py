@@ -1,0 +1,67 @@
+"""Permutation importance with the signature and the draws of mlxtend."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from sklearn.metrics import make_scorer
+
+from permimp._common import Array, fitting, slices
+from permimp._data import Dataset
+from permimp._draws import Listed
+from permimp._options import as_random_state, check_count, check_size
+from permimp._parallel import Workers
+from permimp._study import Bench, Study, deliver
+
+
+def feature_importance_permutation(
+    X: Any,
+    y: Any,
+    predict_method: Callable[[Any], Any],
+    metric: str | Callable[[Any, Any], float],
+    num_rounds: int = 1,
+    feature_groups: Any = None,
+    seed: Any = None,
+) -> tuple[Array, Array]:
+    """Measure permutation importance as mlxtend's function of this name does.
+
+    Parameters
+    ----------
+    X, y, feature_groups
+        As in ``permutation_importance``.
+    predict_method : function
+        From X to predictions. The ``predict`` of a known model gets its fast algorithm.
+    metric : "accuracy", "r2" or function
+        A function takes ``(y_true, y_pred)``. The value is baseline minus shuffled.
+    num_rounds : int, default=1
+    seed : int, optional
+
+    Returns
+    -------
+    mean : ndarray of shape (n_groups,)
+    all : ndarray of shape (n_groups, num_rounds)
+    """
+    check_count("num_rounds", num_rounds)
+    if not callable(predict_method):
+        raise TypeError(
+            f"predict_method must be a function, such as model.predict; got {predict_method!r}."
+        )
+    if not (callable(metric) or (isinstance(metric, str) and metric in ("accuracy", "r2"))):
+        raise ValueError(
+            f'metric must be "accuracy", "r2" or a function of (y_true, y_pred); got {metric!r}.'
+        )
+    scoring = make_scorer(metric) if callable(metric) else metric
+    rng = np.random.RandomState() if seed is None else as_random_state(seed)
+    study = Study.of(predict_method, Dataset.check(X, y), scoring, feature_groups, Workers())
+    groups, n_rows = list(study.groups.values()), study.data.table.n_rows
+    check_size("num_rounds", len(groups), num_rounds)
+    bench, drops = Bench(study, len(groups) * num_rounds), np.empty((len(groups), num_rounds))
+    for rounds in slices(num_rounds, fitting(4 * n_rows * len(groups), 4)):
+        # With more groups than there is room for, there is one round at a time.
+        for part in slices(len(groups), fitting(4 * n_rows, 4)):
+            donors = np.empty((*drops[part, rounds].shape, n_rows), dtype=np.int32)
+            for turn, group in np.ndindex(donors.shape[1::-1]):
+                donors[group, turn] = rng.permutation(n_rows)
+            drops[part, rounds] = bench.drops(groups[part], Listed(donors), study.workers)[0]
+    result = deliver([bench.result(bench.metrics[0], drops)], several=False)
+    return result.importances_mean, result.importances

@@ -1,0 +1,115 @@
+"""A model's importances beside those that it finds in a shuffled y."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from permimp._common import Array
+from permimp._data import Dataset, Groups, resolve_groups, take_rows
+from permimp._fitting import check_refittable, fit_clone, weight_params
+from permimp._methods._native import own_importances, split_at_last_step, sum_by_group
+from permimp._model import unwrap
+from permimp._options import as_random_state, check_count, check_size, draw_seed, seeded_clone
+from permimp._parallel import Workers
+from permimp._result import ImportanceResult
+from permimp._study import deliver, make_result
+
+_CURE = "Pass importance, a function of (fitted, X, y) that gives one value per column."
+
+
+def null_importance(
+    estimator: Any,
+    X: Any,
+    y: Any,
+    *,
+    n_permutations: int = 100,
+    importance: Callable[[Any, Any, Any], Any] | None = None,
+    sample_weight: Any = None,
+    feature_groups: Any = None,
+    feature_names: Any = None,
+    n_jobs: int | None = None,
+    random_state: Any = None,
+    verbose: int = 0,
+) -> ImportanceResult:
+    """Compare a model's own importances with those of refits on a shuffled y.
+
+    The p-values are for the hypothesis that y is independent of all the columns. The other
+    arguments are those of ``permutation_importance``.
+
+    Parameters
+    ----------
+    estimator : estimator
+        It is cloned and fitted ``n_permutations + 1`` times, on all the rows.
+    n_permutations : int, default=100
+    importance : function, optional
+        From ``(fitted, X, y)`` to one value per column. By default ``feature_importances_`` or the
+        absolute ``coef_``. Values are summed over a group.
+
+    Returns
+    -------
+    ImportanceResult
+        With the observed values as its one column, ``null_importances`` and ``p_values``.
+    """
+    check_refittable(estimator)
+    check_count("n_permutations", n_permutations)
+    if not (importance is None or callable(importance)):
+        raise TypeError(f"importance must be None or a function; got {importance!r}. {_CURE}")
+    if y is None:
+        raise ValueError("null_importance shuffles y, so y must not be None.")
+    workers, data = Workers(n_jobs, verbose), Dataset.check(X, y, sample_weight, feature_names)
+    groups, rng = (
+        resolve_groups(feature_groups, data.table, data.names),
+        as_random_state(random_state),
+    )
+    check_size("n_permutations", len(groups), n_permutations)
+    measure = partial(_measure, estimator, data, weight_params(estimator, data), groups, importance)
+    observed = measure(False, draw_seed(rng))
+    seeds = [draw_seed(rng) for _ in range(n_permutations)]
+    result = make_result(
+        groups,
+        observed[:, None],
+        baseline=np.nan,
+        scoring=getattr(importance, "__name__", "importance") if importance else "own importance",
+        algorithm="refit",
+        null_importances=np.column_stack([*workers.map(partial(measure, True), seeds)]),
+        _quantity="{}" if importance else "the model's {}",
+        _no_inference="null_importance gives p_values only. For intervals, use "
+        "permutation_importance.",
+    )
+    return deliver([result], several=False)
+
+
+def _measure(
+    estimator: Any,
+    data: Dataset,
+    params: dict[str, Any],
+    groups: Groups,
+    importance: Callable[[Any, Any, Any], Any] | None,
+    shuffled: bool,
+    seed: int,
+) -> Array:
+    table = data.table
+    order = np.random.RandomState(seed).permutation(table.n_rows) if shuffled else data.positions
+    y = take_rows(data.y, order)
+    if hasattr(y, "iloc"):
+        y.index = data.y.index  # so that nothing can put it back in order by aligning it with X
+    fitted = fit_clone(seeded_clone(estimator, seed), replace(data, y=y), params)
+    if importance is None:
+        split = split_at_last_step(fitted, table, _CURE)
+        values, sources = own_importances(unwrap(split.rest)), split.sources
+        if values is None:
+            kind = type(unwrap(split.rest)).__name__
+            raise ValueError(f"{kind} has neither feature_importances_ nor coef_. {_CURE}")
+    else:
+        values = importance(fitted, table.rows(), y)
+        values = np.asarray(getattr(values, "importances_mean", values), dtype=float)
+        sources = np.arange(table.n_columns)
+    if values.shape != sources.shape:
+        raise ValueError(
+            f"importance must give one value for each of the {len(sources)} columns; "
+            f"got shape {values.shape}."
+        )
+    return sum_by_group(values, sources, groups, table.n_columns)

@@ -1,0 +1,98 @@
+"""Permutation importance."""
+
+from typing import Any
+
+from permimp._data import Dataset
+from permimp._options import draw_seed
+from permimp._parallel import Workers
+from permimp._shuffling import Shuffling
+from permimp._study import Study, deliver
+
+
+def permutation_importance(
+    estimator: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    scoring: Any = None,
+    n_repeats: int | str = 5,
+    n_jobs: int | None = None,
+    random_state: Any = None,
+    sample_weight: Any = None,
+    max_samples: float = 1.0,
+    feature_groups: Any = None,
+    feature_names: Any = None,
+    sampler: Any = None,
+    intervals: bool | str = "auto",
+    per_row: bool = False,
+    algorithm: str = "auto",
+    verbose: int = 0,
+) -> Any:
+    """Measure how far a fitted model's score falls when each group of columns is shuffled.
+
+    For the same ``random_state``, the numbers are those of scikit-learn's function of this name.
+    An argument means the same in every other method that has it.
+
+    Parameters
+    ----------
+    estimator : estimator or function
+        A fitted estimator, Pipeline, search or native booster. Or a function from X to
+        predictions or probabilities, which needs ``scoring``.
+    X : array, data frame, sparse matrix or list
+        Rows that the model was not trained on, in whatever form it takes. X is never changed.
+    y : array-like, optional
+        The targets, if the metric has any.
+    scoring : str, scorer, list or dict, optional
+        As in scikit-learn. By default the estimator's own ``score``.
+    n_repeats : int or "exact", default=5
+        How often to shuffle. ``"exact"`` gives the value that endless repeats converge to. It
+        needs a metric that is a mean of per-row losses.
+    n_jobs : int, optional
+        The number of joblib workers. It changes no number.
+    random_state : int, RandomState or Generator, optional
+    sample_weight : array-like, optional
+        Weights for the baseline and for every shuffled score.
+    max_samples : int or float, default=1.0
+        Measure only this count or share of the rows. The baseline is scored on them too.
+    feature_groups : list, dict or function, optional
+        Columns that move together, by name or position: a list such as ``["age", range(3, 9)]``,
+        a dict from a name to such an item, or a function from X to either. Only these groups are
+        measured, and they may overlap. By default each column is a group.
+    feature_names : list of str, optional
+        Names for the columns of an array.
+    sampler : sampler, optional
+        Who donates values to whom. See ``permimp.samplers``.
+    intervals : "auto" or bool, default="auto"
+        ``"auto"`` gives standard errors for metrics that are means over rows, where they take no
+        further predictions. True gives them for any metric.
+    per_row : bool, default=False
+        Also keep each row's importance, for ``ImportanceResult.by``.
+    algorithm : str, default="auto"
+        ``"auto"`` takes the fastest that applies. ``"brute"``, ``"batched"``, ``"trees"``,
+        ``"linear"``, ``"kernel"`` or ``"pipeline"`` is used, or refused with the reason.
+    verbose : int, default=0
+        1 shows a progress bar.
+
+    Returns
+    -------
+    ImportanceResult
+        Or, for several metrics, a dict of them by name.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> from permimp import permutation_importance
+    >>> X, y = load_diabetes(return_X_y=True, as_frame=True)
+    >>> model = Ridge(alpha=0.01).fit(X[:300], y[:300])
+    >>> groups = {"blood": ["s1", "s2", "s3", "s4", "s5", "s6"], "body": ["bmi", "bp"]}
+    >>> result = permutation_importance(
+    ...     model, X[300:], y[300:], feature_groups=groups, n_repeats="exact"
+    ... )
+    >>> result.names, result.importances_mean.round(2).tolist()
+    (['blood', 'body'], [0.28, 0.39])
+    """
+    shuffling = Shuffling(n_repeats, max_samples, sampler, intervals, per_row, algorithm)
+    data = Dataset.check(X, y, sample_weight, feature_names)
+    study = Study.of(estimator, data, scoring, feature_groups, Workers(n_jobs, verbose))
+    return deliver(*shuffling.measure(study, draw_seed(random_state)))

@@ -1,0 +1,107 @@
+"""A fair share of the drop from shuffling everything."""
+
+from collections.abc import Sequence
+from math import comb
+from typing import Any
+
+import numpy as np
+
+from permimp._common import Array, listing
+from permimp._data import Dataset, Groups
+from permimp._draws import Draws, Listed, shuffles
+from permimp._options import as_random_state, check_count, check_size
+from permimp._parallel import Workers
+from permimp._study import Bench, Study
+
+_MOST_ENUMERATED = 6
+
+
+def shapley_importance(
+    estimator: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    scoring: Any = None,
+    n_orders: int = 10,
+    sample_weight: Any = None,
+    feature_groups: Any = None,
+    feature_names: Any = None,
+    n_jobs: int | None = None,
+    random_state: Any = None,
+    verbose: int = 0,
+) -> Any:
+    """Divide the drop from shuffling all the groups among them, by their Shapley values.
+
+    Groups must not overlap, and columns in no group stay intact. The other arguments are those of
+    ``permutation_importance``.
+
+    Parameters
+    ----------
+    n_orders : int, default=10
+        How many orders of the groups to sample, each with one shuffle. Each is walked forwards and
+        backwards. Up to 6 groups, every order is used with each shuffle.
+
+    Returns
+    -------
+    ImportanceResult
+        With one column per shuffle, which sums to the drop from shuffling all the groups. For
+        several metrics, a dict of them.
+    """
+    check_count("n_orders", n_orders)
+    data = Dataset.check(X, y, sample_weight, feature_names)
+    study = Study.of(estimator, data, scoring, feature_groups, Workers(n_jobs, verbose))
+    check_size("n_orders", len(study.groups), n_orders)
+    _check_disjoint(study.groups)
+    groups, rng = list(study.groups.values()), as_random_state(random_state)
+    draws = shuffles(data.table.n_rows, n_orders, rng)
+    if len(groups) <= _MOST_ENUMERATED:
+        bench = Bench(study, 2 ** len(groups) * n_orders)
+        values = _enumerated(bench, groups, draws)
+    else:
+        bench = Bench(study, 2 * len(groups) * n_orders)
+        orders = ((rng.permutation(len(groups)), donors) for donors in draws.stream(0))
+        steps = zip(study.workers.track(range(n_orders), n_orders), orders, strict=False)
+        values = np.stack([_walked(bench, groups, *step) for _, step in steps], axis=-1)
+    return bench.deliver_without_inference(
+        values,
+        "shapley_importance",
+        _quantity="Shapley share of the drop in {}",
+        _column="order",
+        _best=None,
+    )
+
+
+def _check_disjoint(groups: Groups) -> None:
+    shared = np.flatnonzero(np.bincount(np.concatenate(list(groups.values()))) > 1)
+    if len(shared):
+        names = [name for name, columns in groups.items() if shared[0] in columns]
+        raise ValueError(
+            f"shapley_importance needs feature_groups that do not overlap, but {listing(names)} "
+            f"share column {shared[0]}. Merge them, or give the column to one."
+        )
+
+
+def _enumerated(bench: Bench, groups: Sequence[Array], draws: Draws) -> Array:
+    count = len(groups)
+    members = np.arange(2**count)[:, None] >> np.arange(count) & 1
+    unions = [np.concatenate([groups[g] for g in range(count) if row[g]]) for row in members[1:]]
+    drops = np.insert(bench.drops(unions, draws, bench.study.workers), 0, 0, axis=1)
+    values = []
+    for group in range(count):
+        without = np.flatnonzero(members[:, group] == 0)
+        shares = [1 / (count * comb(count - 1, size)) for size in members[without].sum(axis=1)]
+        values.append(
+            np.einsum("s,msr->mr", shares, drops[:, without + 2**group] - drops[:, without])
+        )
+    return np.stack(values, axis=1)
+
+
+def _walked(bench: Bench, groups: Sequence[Array], order: Array, donors: Array) -> Array:
+    """Return each group's mean contribution on the way along one order and on the way back."""
+    count, columns = len(order), np.concatenate([groups[group] for group in order])
+    ends = np.cumsum([len(groups[group]) for group in order])
+    unions = [columns[:end] for end in ends] + [columns[end:] for end in ends[:-1]]
+    drops = bench.drops(unions, Listed(donors[None, None]), bench.study.workers.quiet)[..., 0]
+    forwards = np.diff(drops[:, :count], prepend=0)
+    backwards = -np.diff(drops[:, count - 1 :], append=0)
+    return ((forwards + backwards) / 2)[:, np.argsort(order)]

@@ -1,0 +1,154 @@
+"""From scorers, rows and unshuffled outputs to metrics: vectorised if possible, else replayed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from permimp._common import Array, Declined, Outputs
+from permimp._data import Dataset, as_array
+from permimp._model import Function, Model
+from permimp._scoring import classification, ranking, regression
+from permimp._scoring.metric import Metric, Scores, Target
+from permimp._scoring.replay import apply, as_score, replay
+from permimp._scoring.scorers import Scorer, sklearn_name
+
+_ROW_MEANS: tuple[Callable[..., Scores], ...] = (
+    classification.accuracy_score,
+    classification.balanced_accuracy_score,
+    classification.brier_score_loss,
+    classification.log_loss,
+    regression.d2_tweedie_score,
+    regression.mean_absolute_error,
+    regression.mean_absolute_percentage_error,
+    regression.mean_gamma_deviance,
+    regression.mean_poisson_deviance,
+    regression.mean_squared_error,
+    regression.mean_squared_log_error,
+    regression.r2_score,
+)
+_OTHERS: tuple[Callable[..., Scores], ...] = (
+    classification.f1_score,
+    ranking.average_precision_score,
+    ranking.roc_auc_score,
+    regression.root_mean_squared_error,
+)
+_BY_NAME = {build.__name__: build for build in _ROW_MEANS + _OTHERS}
+
+
+def may_be_row_mean(scorer: Scorer) -> bool:
+    """Tell, before there is a model to call, whether a metric is a mean of per-row losses."""
+    return bool(scorer.recipe and _BY_NAME.get(sklearn_name(scorer.recipe.metric)) in _ROW_MEANS)
+
+
+class Scoring:
+    """The scorers of one measurement, and the calls of the model that they need.
+
+    ``methods`` are the model's own. ``opaque`` holds a function of X and row positions for each
+    scorer that must see the model and the data.
+    """
+
+    def __init__(self, scorers: Sequence[Scorer], model: Model, data: Dataset) -> None:
+        self.scorers, self.model, self.data = scorers, model, data
+        responses = [scorer.response(model) for scorer in scorers if scorer.recipe]
+        if responses and data.y is None:
+            name = next(scorer.name for scorer in scorers if scorer.recipe)
+            raise ValueError(
+                f"The metric {name!r} requires y to be passed, but the target y is None."
+            )
+        self.methods = list(dict.fromkeys(filter(None, map(model.method_for, responses))))
+        self.opaque = {
+            _key(scorer): partial(self._call, scorer) for scorer in scorers if not scorer.recipe
+        }
+        self._entries: dict[str, list[str]] = {}  # of the scorers that return a dict
+
+    @property
+    def returns_dict(self) -> bool:
+        return bool(self._entries)
+
+    def _on(self, rows: Array | None) -> Dataset:
+        whole = rows is None or len(rows) == self.data.table.n_rows
+        return self.data if rows is None or whole else self.data.take(rows, table=self.data.table)
+
+    def _call(self, scorer: Scorer, X: Any, rows: Array) -> Array:
+        value = apply(scorer, self.model.given, X, self._on(rows))
+        if not isinstance(value, Mapping):
+            return np.array([as_score(value, scorer)])
+        names = self._entries.setdefault(scorer.name, list(value))
+        return np.array([as_score(value[name], scorer) for name in names])
+
+    def bind(self, outputs: Outputs, rows: Array | None = None, check: bool = True) -> list[Metric]:
+        """Return the metrics on some or all rows, given the model's outputs there."""
+        data, metrics = self._on(rows), []
+        for scorer in self.scorers:
+            if scorer.recipe is not None:
+                metrics.append(self._bind(scorer, data, outputs, check))
+                continue
+            key = _key(scorer)
+            for k, name in enumerate(self._entries.get(scorer.name, [scorer.name])):
+                pick = itemgetter((..., k))
+                metrics.append(Metric(name, key, np.asarray, pick, outputs[key], opaque=True))
+        return metrics
+
+    def bind_unshuffled(self) -> list[Metric]:
+        """Call the model once for each output, and return the metrics."""
+        table, rows = self.data.table, np.arange(self.data.table.n_rows)
+        outputs = {method: self.model.call(method, table.rows()) for method in self.methods}
+        return self.bind(
+            outputs | {key: call(table.rows(), rows) for key, call in self.opaque.items()}
+        )
+
+    def _bind(self, scorer: Scorer, data: Dataset, all_outputs: Outputs, check: bool) -> Metric:
+        model, recipe = self.model, scorer.recipe
+        response = wanted = scorer.response(model)
+        method = model.method_for(response)
+        assert method is not None
+        assert recipe is not None
+        outputs = all_outputs[method]
+        if isinstance(model, Function):
+            if response == "predict" and _wants_labels(scorer, outputs, data):
+                wanted = "labels"
+            if wanted != "predict":
+                model.labels()
+        responses = model.respond(wanted, outputs)
+        row_shape, width = outputs.shape[1:], responses[0].size
+
+        def prepare(block: Array) -> Array:
+            lead = block.shape[: block.ndim - len(row_shape)]
+            if responses is not outputs:
+                block = model.respond(wanted, block.reshape(-1, *row_shape))
+            return block.reshape(*lead, width)
+
+        metric = partial(Metric, scorer.name, method, prepare, outputs=outputs, best=scorer.best)
+        replayed = replay(scorer, model, response, data, responses.shape)
+        slow = metric(replayed) if check else None  # the scorer's own errors come from here
+        build = _BY_NAME.get(sklearn_name(recipe.metric))
+        if build is not None and not data.params and (recipe.sign < 0) != _is_score(build):
+            with suppress(Declined, TypeError):  # the latter for an option that it lacks
+                fast = metric(build(Target.of(data, model, response, responses), **recipe.options))
+                tolerance = 1e-4 if outputs.dtype == np.float32 else 1e-6
+                if slow is None or np.isclose(fast.baseline, slow.baseline, tolerance, 1e-7):
+                    return fast
+        return slow or metric(replayed)
+
+
+def _key(scorer: Scorer) -> str:
+    return f"scorer {scorer.name}"
+
+
+def _is_score(build: Callable[..., Any]) -> bool:
+    return build.__name__.endswith("_score")
+
+
+def _wants_labels(scorer: Scorer, outputs: Array, data: Dataset) -> bool:
+    """Tell whether a function gave probabilities to a metric that counts predicted classes."""
+    assert scorer.recipe is not None
+    counts = getattr(scorer.recipe.metric, "__module__", "") == "sklearn.metrics._classification"
+    if not counts or outputs.dtype.kind != "f" or as_array(data.y).size != len(outputs):
+        return False
+    fractions = bool(((outputs > 0) & (outputs < 1)).any())
+    takes_scores = sklearn_name(scorer.recipe.metric).endswith(("log_loss", "score_loss"))
+    return fractions and not takes_scores and outputs.min() >= 0 and outputs.max() <= 1

@@ -1,0 +1,90 @@
+"""Vectorised classification metrics, each under the name of its scikit-learn twin."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from permimp._common import Array, Declined
+from permimp._scoring.metric import RowLoss, Scores, Target
+
+
+def accuracy_score(target: Target) -> RowLoss:
+    target.need("predict")
+    y = target.y
+
+    def loss(predicted: Array, rows: Array) -> Array:
+        wrong = predicted != y[rows]
+        return (wrong[..., 0] if y.shape[1] == 1 else wrong.any(axis=-1)).astype(float)
+
+    return RowLoss(loss, target.weights, best=1.0)
+
+
+def balanced_accuracy_score(target: Target) -> RowLoss:
+    codes = np.unique(target.labels, return_inverse=True)[1]
+    totals = np.bincount(codes, target.weights)
+    weights = target.weights / np.where(totals > 0, totals, 1)[codes]
+    return replace(accuracy_score(target), weights=weights / weights.mean(), standalone=False)
+
+
+def f1_score(target: Target, pos_label: Any = 1, average: str = "binary") -> Scores:
+    target.need("predict")
+    y, weights = target.labels, target.weights
+    if average not in ("binary", "micro", "macro", "weighted"):
+        raise Declined(f"average={average!r}")
+    labels = np.unique(y)
+
+    def scores(responses: Array) -> Array:
+        predicted = responses[..., 0]
+        classes: Any = [pos_label]
+        if average != "binary":
+            classes = np.union1d(labels, predicted if target.classes is None else target.classes)
+        counts = []
+        for label in classes:
+            said, true = predicted == label, y == label
+            hits, claims = (said[:, true] * weights[true]).sum(1), (said * weights).sum(1)
+            support = np.full(len(said), weights[true].sum())
+            counts.append([2 * hits, claims + support, support, said.any(axis=1) | true.any()])
+        doubled, totals, supports, present = np.array(counts).swapaxes(0, 1)
+        if average in ("binary", "micro"):
+            doubled, totals, present = doubled.sum(0)[None], totals.sum(0)[None], None
+        f1 = doubled / np.where(totals > 0, totals, 1)
+        return np.average(f1, axis=0, weights=supports if average == "weighted" else present)
+
+    return scores
+
+
+def _class_indices(target: Target, labels: Any = None) -> Array:
+    """Return the column of the probabilities that holds each row's true class."""
+    classes = np.asarray(target.classes)
+    target.need("predict_proba", len(classes))
+    if labels is not None and not np.array_equal(np.sort(labels), classes):
+        raise Declined("labels differs from the classes")
+    matches = target.labels[:, None] == classes
+    if not matches.any(axis=1).all():
+        raise Declined("y has a class that the model does not know")
+    return matches.argmax(axis=1)
+
+
+def log_loss(target: Target, labels: Any = None) -> RowLoss:
+    indices = _class_indices(target, labels)
+
+    def loss(probabilities: Array, rows: Array) -> Array:
+        true = indices[rows]
+        if target.width == 2:  # scikit-learn reads only the second column
+            given = np.where(true == 1, probabilities[..., 1], 1 - probabilities[..., 1])
+        else:
+            given = probabilities[..., np.arange(len(true)), true]
+        eps = np.finfo(given.dtype if given.dtype.kind == "f" else float).eps
+        return -np.log(np.clip(given, eps, 1 - eps), dtype=float)
+
+    return RowLoss(loss, target.weights)
+
+
+def brier_score_loss(target: Target, pos_label: Any = None, labels: Any = None) -> RowLoss:
+    truth = (_class_indices(target, labels)[:, None] == np.arange(target.width)).astype(float)
+    # With two classes the error of either column is the same, so pos_label changes nothing.
+    columns = slice(1, 2) if target.width == 2 else slice(None)
+    return RowLoss(
+        lambda p, rows: ((p[..., columns] - truth[rows, columns]) ** 2).sum(axis=-1), target.weights
+    )

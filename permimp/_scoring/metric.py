@@ -1,0 +1,94 @@
+"""A metric that is bound to the measured rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from permimp._common import Array, Declined
+from permimp._data import Dataset, as_array
+from permimp._model import Model
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a vectorised metric is built from."""
+
+    y: Array  # rows × targets
+    weights: Array  # with mean 1
+    classes: Any
+    response: str
+    width: int  # of the response, for one row
+
+    @classmethod
+    def of(cls, data: Dataset, model: Model, response: str, responses: Array) -> "Target":
+        if data.y is None:
+            raise Declined("there is no y")
+        y = as_array(data.y).reshape(len(responses), -1)
+        if y.dtype == object and not isinstance(y.flat[0], str):
+            y = np.array(y.tolist())  # numbers or booleans from a nullable column
+        weights = np.ones(len(y)) if data.weights is None else data.weights / data.weights.mean()
+        return cls(y, weights, model.classes, response, responses[0].size)
+
+    def need(self, response: str, width: int | None = None) -> None:
+        if self.response != response or self.width != (width or self.y.shape[1]):
+            raise Declined(f"it needs {response}")
+
+    @property
+    def labels(self) -> Array:
+        if self.y.shape[1] != 1:
+            raise Declined("it needs a single target")
+        return self.y[:, 0]
+
+    @property
+    def numbers(self) -> Array:
+        self.need("predict")
+        return self.y.astype(float)
+
+
+@dataclass(frozen=True)
+class RowLoss:
+    """A score that is ``best - mean(weights * loss)``.
+
+    ``loss(responses, rows)`` takes responses of shape (..., rows, width). The score is a ratio
+    of two means, and ``mass`` is each row's share of the denominator, with mean 1.
+    """
+
+    loss: Callable[[Array, Any], Array]
+    weights: Array
+    best: float = 0.0
+    mass: Array | None = None  # by default, the weights
+    square: tuple[Array, float] | None = None  # (y, c), if the loss is c * (response - y) ** 2
+    standalone: bool = True  # a row's loss and weight owe nothing to the other rows
+
+    def __call__(self, responses: Array) -> Array:
+        return self.best - (self.loss(responses, slice(None)) * self.weights).mean(axis=-1)
+
+
+Scores = Callable[[Array], Array]  # from (trials, rows, width) to (trials,)
+
+
+@dataclass
+class Metric:
+    """Scores the outputs of one of the model's methods, for many trials at once."""
+
+    name: str
+    method: str
+    prepare: Callable[[Array], Array]  # from outputs to what ``scores`` takes
+    scores: Scores
+    outputs: Array  # without any shuffle
+    best: float | None = None
+    opaque: bool = False  # the outputs are scores already, and have no axis for the rows
+    baseline: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.baseline = float(self.scores(self.prepare(self.outputs[None]))[0])
+
+    @property
+    def by_row(self) -> RowLoss | None:
+        return self.scores if isinstance(self.scores, RowLoss) else None
+
+    def row_losses(self) -> Array:
+        assert self.by_row is not None
+        return self.by_row.loss(self.prepare(self.outputs), slice(None))

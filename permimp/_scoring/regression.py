@@ -1,0 +1,95 @@
+"""Vectorised regression metrics, each under the name of its scikit-learn twin."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import xlogy
+
+from permimp._common import Array, Declined
+from permimp._scoring.metric import RowLoss, Scores, Target
+
+
+def _mean_of(
+    error: Callable[[Array, Array], Array], target: Target, factors: Array | None = None
+) -> RowLoss:
+    """Average ``error(y, predicted)`` over the targets, each with its factor."""
+    y = target.numbers
+
+    def loss(predicted: Array, rows: Array) -> Array:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            errors = error(y[rows], predicted)
+        if factors is not None:
+            errors *= factors
+        return errors[..., 0] if y.shape[1] == 1 else errors.mean(axis=-1)
+
+    return RowLoss(loss, target.weights)
+
+
+def _squared(y: Array, predicted: Array) -> Array:
+    errors = predicted - y
+    return np.square(errors, out=errors)
+
+
+def _mean_square(target: Target, factors: Array | None = None) -> RowLoss:
+    y = target.numbers
+    square = (y[:, 0], 1.0 if factors is None else factors[0]) if y.shape[1] == 1 else None
+    return replace(_mean_of(_squared, target, factors), square=square)
+
+
+def mean_squared_error(target: Target) -> RowLoss:
+    return _mean_square(target)
+
+
+def r2_score(target: Target) -> RowLoss:
+    y, weights = target.numbers, target.weights
+    spread = weights[:, None] * (y - np.average(y, axis=0, weights=weights)) ** 2
+    if not spread.any(axis=0).all():
+        raise Declined("y is constant")
+    factors = 1 / spread.mean(axis=0)
+    mass = (spread * factors).mean(axis=1)
+    return replace(_mean_square(target, factors), best=1.0, mass=mass, standalone=False)
+
+
+def root_mean_squared_error(target: Target) -> Scores:
+    y, weights = target.numbers, target.weights[:, None]
+    return lambda predicted: -np.sqrt((_squared(y, predicted) * weights).mean(axis=1)).mean(axis=1)
+
+
+def mean_absolute_error(target: Target) -> RowLoss:
+    return _mean_of(lambda y, p: np.abs(p - y), target)
+
+
+def mean_absolute_percentage_error(target: Target) -> RowLoss:
+    return _mean_of(lambda y, p: np.abs(p - y) / np.maximum(np.abs(y), np.finfo(float).eps), target)
+
+
+def mean_squared_log_error(target: Target) -> RowLoss:
+    return _mean_of(lambda y, p: (np.log1p(p) - np.log1p(y)) ** 2, target)
+
+
+def _poisson(y: Array, p: Array) -> Array:
+    return np.where(p > 0, 2 * (xlogy(y, y) - y * np.log(p) - y + p), np.nan)
+
+
+def _gamma(y: Array, p: Array) -> Array:
+    return 2 * (np.log(p / y) + y / p - 1)
+
+
+def mean_poisson_deviance(target: Target) -> RowLoss:
+    return _mean_of(_poisson, target)
+
+
+def mean_gamma_deviance(target: Target) -> RowLoss:
+    return _mean_of(_gamma, target)
+
+
+def d2_tweedie_score(target: Target, power: float = 0) -> RowLoss:
+    if power == 0:
+        return r2_score(target)
+    if power not in (1, 2):
+        raise Declined(f"power={power}")
+    deviance, y = _poisson if power == 1 else _gamma, target.numbers
+    mass = target.weights * deviance(y, np.average(y, axis=0, weights=target.weights))[:, 0]
+    loss = _mean_of(deviance, target, np.array([1 / mass.mean()]))
+    return replace(loss, best=1.0, mass=mass / mass.mean(), standalone=False)

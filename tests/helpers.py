@@ -1,0 +1,94 @@
+"""Data and plain reference computations for the tests."""
+
+import warnings
+
+import numpy as np
+from numpy.testing import assert_allclose
+from sklearn.base import BaseEstimator, RegressorMixin
+
+from permimp import permutation_importance
+
+
+def make_data(task="regression", n=120, p=5, seed=0):
+    rng = np.random.RandomState(seed)
+    X = rng.randn(n, p)
+    signal = 2 * X[:, 0] + X[:, 1] * (1 + X[:, -1] / 2) + 0.5 * rng.randn(n)
+    rank = signal.argsort().argsort() / n
+    y = {
+        "regression": signal,
+        "positive": np.exp(signal / 3),
+        "binary": (rank > 0.55).astype(int),
+        "multiclass": (rank * 3).astype(int),
+        "multioutput": np.c_[signal, 100 * X[:, 1] + signal],
+        "multilabel": np.c_[rank > 0.5, X[:, 1] > 0].astype(int),
+    }[task]
+    return X, y
+
+
+def named(X):
+    return {f"c{j}": X[:, j] for j in range(X.shape[1])}
+
+
+def plain_importances(score, X, groups, n_repeats, seed):
+    """Shuffle a NumPy array as scikit-learn does, with no cleverness at all."""
+    values = np.empty((len(groups), n_repeats))
+    for g, columns in enumerate(groups):
+        rng = np.random.RandomState(np.random.RandomState(seed).randint(2**31, dtype=np.int64))
+        shuffled, order = X.copy(), np.arange(len(X))
+        for r in range(n_repeats):
+            rng.shuffle(order)
+            shuffled[..., columns] = shuffled[order][..., columns]
+            values[g, r] = score(X.copy()) - score(shuffled.copy())
+    return values
+
+
+def assert_same(result, expected, tolerance=1e-9):
+    """Compare importances, and make sure that they are not all alike."""
+    expected = getattr(expected, "importances", expected)
+    assert expected.size == 1 or np.ptp(expected) > 0
+    scale = max(1, np.abs(expected).max())
+    assert_allclose(result.importances, expected, rtol=0, atol=tolerance * scale)
+
+
+def assert_like_brute(model, X, y, algorithm, *, expect=None, tolerance=1e-9, **options):
+    """The contract of every algorithm: the numbers of "brute", and their standard errors."""
+    options = {"random_state": 0, "n_repeats": 3} | options
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Every importance is 0")
+        fast = permutation_importance(model, X, y, algorithm=algorithm, **options)
+        slow = permutation_importance(model, X, y, algorithm="brute", **options)
+    pairs = [(fast[k], slow[k]) for k in slow] if isinstance(slow, dict) else [(fast, slow)]
+    for ours, theirs in pairs:
+        assert ours.algorithm == (expect or algorithm), ours.notes
+        close = {"rtol": 0, "atol": tolerance * max(1, np.abs(theirs.importances).max())}
+        assert_allclose(ours.importances, theirs.importances, **close)
+        assert_allclose(ours.baseline, theirs.baseline, rtol=tolerance, atol=tolerance)
+        if theirs.standard_error is not None:
+            assert_allclose(ours.standard_error, theirs.standard_error, **close)
+    return fast
+
+
+STROBL = np.array([5, 5, 2, 0, -5, -5, -2, 0, 0, 0, 0, 0.0])
+
+
+def strobl(n, seed=0):
+    """Twelve normal columns, of which the first four are correlated at 0.9."""
+    rng = np.random.RandomState(seed)
+    X = rng.randn(n, 12)
+    X[:, :4] = np.sqrt(0.9) * rng.randn(n, 1) + np.sqrt(0.1) * X[:, :4]
+    return X, X @ STROBL + 0.5 * rng.randn(n)
+
+
+class Recorder(RegressorMixin, BaseEstimator):
+    """Keeps what ``fit`` was given, and predicts the first column."""
+
+    def fit(self, X, y, sample_weight=None, extra=None):
+        self.seen_ = {"X": X, "sample_weight": sample_weight, "extra": extra}
+        type(self).fits.append(self.seen_)
+        return self
+
+    def predict(self, X):
+        return np.asarray(X)[:, 0]
+
+
+Recorder.fits = []

@@ -1,0 +1,400 @@
+"""One contract for every algorithm: the numbers of "brute", on drawn data and settings."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import assert_like_brute, make_data
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy import sparse
+from sklearn import config_context, ensemble, linear_model, svm, tree
+from sklearn import preprocessing as pre
+from sklearn.base import is_classifier
+from sklearn.compose import make_column_transformer
+from sklearn.decomposition import PCA
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.feature_selection import SelectKBest, f_regression
+from sklearn.impute import MissingIndicator, SimpleImputer
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.naive_bayes import GaussianNB
+from sklearn.neighbors import KNeighborsRegressor
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+from sklearn.pipeline import make_pipeline
+
+from permimp import permutation_importance, samplers
+
+one_of = lambda *values: st.sampled_from(values)  # noqa: E731
+SEEDED = {"random_state": st.just(0)}
+TREE = SEEDED | {"max_depth": one_of(None, 1, 4), "min_samples_leaf": one_of(1, 3)}
+FOREST = TREE | {"n_estimators": one_of(2, 6)}
+HISTOGRAM = TREE | {"max_iter": one_of(3, 8), "categorical_features": one_of(None, [2], [2, 3])}
+KERNEL = {"kernel": one_of("rbf", "poly", "sigmoid", "linear"), "gamma": one_of(0.1, 0.5)}
+PERCEPTRON = SEEDED | {
+    "hidden_layer_sizes": one_of((), (4,), (5, 3)),
+    "activation": one_of("relu", "tanh", "logistic", "identity"),
+    "max_iter": st.just(20),
+}
+LIGHT = FOREST | {
+    "max_depth": one_of(-1, 2),
+    "verbose": st.just(-1),
+    "n_jobs": st.just(1),
+    "zero_as_missing": st.booleans(),
+    "use_missing": one_of(True, True, False),
+    "boosting_type": one_of("gbdt", "dart", "rf"),
+    "colsample_bytree": st.just(0.8),
+}
+EXTREME = SEEDED | {
+    "n_estimators": one_of(2, 6),
+    "max_depth": one_of(1, 4),
+    "n_jobs": st.just(1),
+    "tree_method": one_of("hist", "exact"),
+    "gamma": one_of(0, 1),
+    "booster": one_of("gbtree", "dart"),
+    "num_parallel_tree": one_of(1, 2),
+    "missing": st.just(np.nan),
+}
+CAT = SEEDED | {
+    "iterations": one_of(2, 6),
+    "depth": one_of(1, 4),
+    "grow_policy": one_of("SymmetricTree", "Depthwise"),
+    "nan_mode": one_of("Min", "Max"),
+    "verbose": st.just(0),
+    "thread_count": st.just(1),
+    "allow_writing_files": st.just(False),
+}
+CLASSES, NUMBERS = ("binary", "multiclass"), ("regression", "multioutput")
+
+# algorithm, model, its settings, its tasks, and what else X may be
+CASES = [
+    ("trees", tree.DecisionTreeClassifier, TREE, (*CLASSES, "multilabel"), "nan sparse"),
+    ("trees", tree.ExtraTreeRegressor, TREE, NUMBERS, "nan"),
+    ("trees", ensemble.RandomForestClassifier, FOREST, (*CLASSES, "multilabel"), "nan sparse"),
+    ("trees", ensemble.RandomForestRegressor, FOREST, NUMBERS, "nan sparse"),
+    ("trees", ensemble.ExtraTreesClassifier, FOREST, CLASSES, "nan"),
+    ("trees", ensemble.GradientBoostingClassifier, FOREST, CLASSES, "sparse"),
+    (
+        "trees",
+        ensemble.GradientBoostingClassifier,
+        FOREST | {"loss": one_of("exponential")},
+        ["binary"],
+        "",
+    ),
+    (
+        "trees",
+        ensemble.GradientBoostingRegressor,
+        FOREST | {"loss": one_of("huber", "squared_error"), "init": one_of(None, "zero")},
+        ["regression"],
+        "",
+    ),
+    ("trees", ensemble.HistGradientBoostingClassifier, HISTOGRAM, CLASSES, "nan"),
+    (
+        "trees",
+        ensemble.HistGradientBoostingRegressor,
+        HISTOGRAM | {"loss": one_of("squared_error", "poisson", "gamma")},
+        ["positive"],
+        "nan",
+    ),
+    ("trees", "lightgbm.LGBMClassifier", LIGHT, CLASSES, "nan sparse"),
+    (
+        "trees",
+        "lightgbm.LGBMClassifier",
+        LIGHT | {"objective": one_of("multiclassova"), "sigmoid": one_of(0.7)},
+        ["multiclass"],
+        "",
+    ),
+    (
+        "trees",
+        "lightgbm.LGBMRegressor",
+        LIGHT | {"objective": one_of("l2", "poisson", "tweedie"), "reg_sqrt": st.booleans()},
+        ["positive"],
+        "nan sparse",
+    ),
+    ("trees", "xgboost.XGBClassifier", EXTREME, CLASSES, "nan sparse"),
+    ("trees", "xgboost.XGBRegressor", EXTREME, NUMBERS, "nan sparse"),
+    (
+        "trees",
+        "xgboost.XGBRegressor",
+        EXTREME
+        | {"objective": one_of("count:poisson", "reg:gamma"), "missing": one_of(np.nan, 0.0)},
+        ["positive"],
+        "",
+    ),
+    ("trees", "catboost.CatBoostClassifier", CAT, CLASSES, "nan"),
+    (
+        "trees",
+        "catboost.CatBoostRegressor",
+        CAT | {"loss_function": one_of("RMSE", "Poisson")},
+        ["positive"],
+        "nan",
+    ),
+    ("linear", linear_model.Ridge, {"fit_intercept": st.booleans()}, NUMBERS, "sparse"),
+    ("linear", linear_model.Lasso, {"alpha": one_of(0.01, 0.5)}, NUMBERS, "sparse"),
+    ("linear", linear_model.TweedieRegressor, {"power": one_of(0, 1, 1.5, 2)}, ["positive"], ""),
+    ("linear", linear_model.LogisticRegression, {"C": one_of(0.1, 10)}, CLASSES, "sparse"),
+    (
+        "linear",
+        linear_model.SGDClassifier,
+        SEEDED | {"loss": one_of("hinge", "log_loss"), "alpha": st.just(0.1)},
+        CLASSES,
+        "sparse",
+    ),
+    ("linear", linear_model.RidgeClassifier, {}, CLASSES, "sparse"),
+    ("linear", svm.LinearSVC, SEEDED, CLASSES, "sparse"),
+    ("linear", LinearDiscriminantAnalysis, {}, CLASSES, ""),
+    ("linear", MLPClassifier, PERCEPTRON, CLASSES, "sparse"),
+    ("linear", MLPRegressor, PERCEPTRON, NUMBERS, "sparse"),
+    ("kernel", svm.SVC, KERNEL | {"break_ties": st.booleans()}, CLASSES, "sparse"),
+    ("kernel", svm.SVR, KERNEL | {"gamma": one_of("scale", "auto")}, ["regression"], "sparse"),
+    (
+        "kernel",
+        KernelRidge,
+        KERNEL | {"kernel": one_of("rbf", "poly", "linear"), "gamma": one_of(None, 0.1)},
+        NUMBERS,
+        "",
+    ),
+    ("batched", GaussianNB, {}, CLASSES, ""),
+    ("batched", linear_model.Ridge, {}, NUMBERS, "sparse"),
+    ("batched", ensemble.RandomForestClassifier, FOREST, (*CLASSES, "multilabel"), "nan sparse"),
+]
+GROUPS = one_of(None, [[0, 1], 2, [3, 4]], [[0, 2], [2, 3], 0, 2], [3])
+
+
+def draw_options(data, n_rows):
+    repeats = data.draw(one_of(1, 3, 18, "exact"))
+    rng = np.random.RandomState(0)
+    return {
+        "n_repeats": repeats,
+        "feature_groups": data.draw(GROUPS),
+        "sample_weight": rng.randint(0, 3, n_rows) if data.draw(st.booleans()) else None,
+        "sampler": data.draw(
+            one_of(None, None, samplers.Within(rng.randint(0, 9, n_rows)), samplers.Blocks(7))
+        ),
+    }
+
+
+def draw_data(data, task, extras):
+    X, y = make_data(task, n=130, seed=data.draw(st.integers(0, 99)))
+    X[:, 2], X[:, 3] = np.abs(2 * X[:, 0]).round(), X[:, 1] > 0.3
+    form = data.draw(one_of("plain", "float32", *extras.split()))
+    holes = np.random.RandomState(1).rand(*X.shape) < 0.2
+    if form == "nan":
+        holes[:90, 0] = False  # in this column, only the measured rows have any
+        X[holes] = np.nan
+    if form == "sparse":
+        X = sparse.csr_matrix(np.where(holes, 0, X))
+    return (X.astype(np.float32) if form == "float32" else X), y, form
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("algorithm", "kind", "settings", "tasks", "extras"),
+    CASES,
+    ids=[f"{case[0]}-{getattr(case[1], '__name__', case[1])}" for case in CASES],
+)
+@given(data=st.data())
+def test_contract(algorithm, kind, settings, tasks, extras, data):
+    rough = isinstance(kind, str) and kind.startswith("xgboost")
+    if isinstance(kind, str):
+        kind = getattr(pytest.importorskip(kind.split(".")[0]), kind.split(".")[1])
+    task = data.draw(one_of(*tasks))
+    X, y, form = draw_data(data, task, extras)
+    model = kind(**data.draw(st.fixed_dictionaries(settings))).fit(X[:90], y[:90])
+    options, scoring = draw_options(data, 40), {"r2": "r2", "mae": "neg_mean_absolute_error"}
+    if is_classifier(model):
+        scoring = {"accuracy": "accuracy"}
+        if task != "multilabel" and hasattr(model, "predict_proba"):
+            scoring["log loss"] = "neg_log_loss"
+        if options["n_repeats"] != "exact":
+            scoring["f1"] = "f1_macro"
+    tolerance = 1e-4 if rough or (form == "float32" and algorithm != "trees") else 1e-8
+    with config_context(working_memory=data.draw(one_of(1024, 1024, 0.2))):
+        assert_like_brute(
+            model, X[90:], y[90:], algorithm, scoring=scoring, tolerance=tolerance, **options
+        )
+
+
+FIRST_STEPS = one_of(
+    pre.StandardScaler(copy=False),
+    pre.QuantileTransformer(n_quantiles=10),
+    pre.KBinsDiscretizer(3, strategy="uniform"),
+    pre.SplineTransformer(n_knots=3),
+    pre.FunctionTransformer(np.tanh),
+    SelectKBest(f_regression, k=3),
+    "passthrough",
+    make_column_transformer(
+        (pre.OneHotEncoder(drop="first", min_frequency=9, handle_unknown="ignore"), [3, 2]),
+        (make_pipeline(pre.MinMaxScaler(), pre.Binarizer(threshold=0.5)), slice(0, 2)),
+        (pre.PolynomialFeatures(3), [0]),
+    ),
+    make_column_transformer((pre.TargetEncoder(), [2]), ("drop", [1]), remainder="passthrough"),
+)
+LAST_STEPS = one_of(
+    ("linear", [linear_model.Ridge()]),
+    ("trees", [ensemble.RandomForestRegressor(3, random_state=0)]),
+    ("kernel", [svm.SVR()]),
+    ("batched", [PCA(2, random_state=0), linear_model.Ridge()]),
+)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("indicator", [False, True])
+@given(data=st.data(), first=FIRST_STEPS, last=LAST_STEPS)
+def test_contract_of_pipelines(indicator, data, first, last):
+    X, y, form = draw_data(data, "regression", "nan")
+    model = make_pipeline(SimpleImputer(add_indicator=indicator), first, *last[1]).fit(
+        X[:90], y[:90]
+    )
+    assert_like_brute(
+        model,
+        X[90:],
+        y[90:],
+        "trees" if last[0] == "trees" else "pipeline",
+        expect=f"pipeline+{last[0]}",
+        tolerance=1e-4 if form == "float32" else 1e-8,
+        **draw_options(data, 40),
+    )
+
+
+def test_a_missing_indicator_in_a_pipeline():
+    X, y = make_data()
+    X[y > 1, 3] = X[y < 0, 1] = np.nan
+    model = make_pipeline(MissingIndicator(), linear_model.Ridge()).fit(X, y)
+    result = assert_like_brute(model, X, y, "auto", expect="pipeline+linear")
+    assert (result.importances_mean > 0).tolist() == [False, True, False, True, False]
+
+
+@pytest.mark.parametrize("algorithm", ["trees", "linear", "kernel", "batched", "brute"])
+def test_exact_is_the_mean_over_all_pairs(algorithm):
+    X, y = make_data(n=25)
+    X[:, 1] = X[:, 1].round()
+    model = {"linear": linear_model.Ridge(), "kernel": svm.SVR()}.get(
+        algorithm, ensemble.RandomForestRegressor(5, random_state=0)
+    ).fit(X, y)
+    weights, expected = X[:, 2] ** 2, []
+    for columns in ([0], [1], [1, 4]):
+        pairs = np.repeat(X, 25, axis=0)
+        pairs[:, columns] = np.tile(X[:, columns], (25, 1))
+        errors = (model.predict(pairs).reshape(25, 25) - y[:, None]) ** 2
+        expected.append(np.average(errors.mean(1) - (model.predict(X) - y) ** 2, weights=weights))
+    result = permutation_importance(
+        model,
+        X,
+        y,
+        scoring="neg_mean_squared_error",
+        n_repeats="exact",
+        feature_groups=[0, 1, [1, 4]],
+        sample_weight=weights,
+        algorithm=algorithm,
+    )
+    assert_allclose(result.importances_mean, expected)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "model"),
+    [
+        ("trees", ensemble.RandomForestClassifier(10, random_state=0)),
+        ("trees", ensemble.HistGradientBoostingClassifier(max_iter=5)),
+        ("linear", linear_model.LogisticRegression()),
+        ("kernel", svm.SVC()),
+    ],
+)
+def test_rank_metrics_see_ties(algorithm, model):
+    X, y = make_data("binary", n=300, p=4)
+    X = (X > 0) * np.array([0.1, 0.3, 0.7, 1.3])
+    scoring = ["roc_auc", "average_precision", "accuracy"]
+    assert_like_brute(model.fit(X, y), X, y, algorithm, scoring=scoring)
+
+
+def test_tied_fractional_votes_go_to_the_model():
+    rng = np.random.RandomState(0)
+    X, y = rng.randint(0, 3, (600, 4)), rng.randint(0, 3, 600)
+    model = ensemble.RandomForestClassifier(2, min_samples_leaf=2, random_state=0).fit(
+        X[:60], y[:60]
+    )
+    top = np.sort(model.predict_proba(X), axis=1)
+    assert np.isclose(top[:, -1], top[:, -2]).mean() > 0.02
+    assert_like_brute(model, X, y, "trees")
+    assert_like_brute(model, X[:50], y[:50], "trees", n_repeats="exact")
+
+
+def test_values_closer_than_float32_and_infinities():
+    X, y = make_data()
+    X[:, 0] = 1e9 + X[:, 0]
+    X[::9, 1], X[1::9, 1], X[2::9, 1] = np.inf, -np.inf, np.nan
+    model = ensemble.HistGradientBoostingRegressor(max_iter=10, min_samples_leaf=2).fit(X, y)
+    assert assert_like_brute(model, X, y, "trees").importances_mean[0] > 0.1
+
+
+def test_many_rows_and_columns_cross_every_block_boundary():
+    X, y = make_data("multiclass", n=1100, p=300)
+    model = ensemble.RandomForestClassifier(4, random_state=0).fit(X, y)
+    assert_like_brute(model, X, y, "trees", n_repeats=2)
+
+
+@pytest.mark.parametrize("scoring", ["r2", "neg_mean_squared_error"])
+def test_the_compiled_path_for_large_linear_jobs(scoring):
+    X, y = make_data(n=3000, p=40)
+    X[:, 7] = 3
+    model, options = linear_model.Ridge().fit(X, y), {"scoring": scoring, "n_repeats": 35}
+    result = assert_like_brute(model, X, y, "linear", sample_weight=X[:, 1] ** 2, **options)
+    assert not result.importances[7].any()
+
+
+def test_batched_predicts_each_changed_row_once():
+    X, sizes = sparse.random(200, 30, 0.02, "csr", random_state=0, data_rvs=np.ones), []
+
+    def model(X):
+        assert sparse.issparse(X)
+        sizes.append(X.shape[0])
+        return X @ np.arange(30.0)
+
+    assert_like_brute(model, X, model(X), "batched", scoring="r2")
+    sizes.clear()
+    permutation_importance(model, X, X @ np.ones(30), scoring="r2", n_repeats=3, random_state=0)
+    assert sum(sizes) < 4 * X.nnz + 400  # brute predicts 18,000
+
+
+def test_a_reader_that_disagrees_with_the_model_is_not_trusted():
+    X, y = make_data()
+    model = linear_model.Ridge().fit(X, y)
+    model.predict = lambda X: np.abs(X @ model.coef_)
+    result = assert_like_brute(model, X, y, "auto", expect="batched")
+    assert "differ from the model's own predict" in result.notes[0]
+
+
+def test_an_unknown_layout_falls_back(monkeypatch):
+    X, y = make_data()
+    model = ensemble.GradientBoostingRegressor(n_estimators=3).fit(X, y)
+    monkeypatch.delattr(model, "init")
+    result = assert_like_brute(model, X, y, "auto", expect="batched")
+    assert "AttributeError" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "reason"),
+    [
+        ("trees", "not a tree"),
+        ("linear", "linear models"),
+        ("kernel", "kernel machines"),
+        ("pipeline", "not a Pipeline"),
+    ],
+)
+def test_a_named_algorithm_says_why_it_does_not_apply(algorithm, reason):
+    X, y = make_data()
+    with pytest.raises(ValueError, match=reason):
+        permutation_importance(KNeighborsRegressor().fit(X, y), X, y, algorithm=algorithm)
+
+
+def test_a_small_job_does_not_import_the_compiler():
+    script = """
+import sys, numpy as np, permimp
+from sklearn.ensemble import RandomForestRegressor
+X = np.random.rand(50, 3)
+result = permimp.permutation_importance(RandomForestRegressor(9).fit(X, X[:, 0]), X, X[:, 0])
+assert "too small" in result.notes[0]
+assert not {"numba", "matplotlib"} & set(sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
