@@ -1,10 +1,11 @@
 """What an algorithm hands to the scoring."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from permimp._common import Array, Outputs
+from permimp._common import Array, Outputs, slices
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,15 @@ class Block:
     def shape(self) -> tuple[int, int, int]:
         repeats, rows = self.repeats, self.rows
         return len(self.groups), repeats.stop - repeats.start, rows.stop - rows.start
+
+    def pieces(self, n_cells: int) -> Iterator["Block"]:
+        """Cut the groups into runs of about so many cells, to work on them inside the cache."""
+        if self.cells is not None:
+            yield self
+            return
+        for part in slices(len(self.groups), max(1, n_cells // (self.shape[1] * self.shape[2]))):
+            outputs = {method: values[part] for method, values in self.outputs.items()}
+            yield Block(self.groups[part], self.repeats, self.rows, outputs)
 
     def dense(self, method: str, unshuffled: Array) -> Array:
         """Return every cell, given the outputs without a shuffle for all rows asked for."""

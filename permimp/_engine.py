@@ -21,7 +21,7 @@ from permimp._scoring.tallies import Scope, Summary, Tally, tally_for
 
 _MOST_TASKS = 32
 _MOST_PREDICTIONS = 10**9
-_WORTH_COMPILING = 4e6  # cells
+_WORTH_COMPILING = 1e7  # cells
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,14 @@ class Job:
         return self._n_rows if self.draws is None else self.draws.n_repeats
 
     @property
+    def _n_cells(self) -> int:
+        return self._n_rows * len(self.groups) * self._n_repeats
+
+    @property
+    def _compiled(self) -> bool:
+        return self.algorithm.compiled or self._n_cells > _WORTH_COMPILING
+
+    @property
     def _tally_types(self) -> list[type[Tally]]:
         return [self.tally or tally_for(metric, self.draws) for metric in self.metrics]
 
@@ -74,7 +82,7 @@ class Job:
         if self.draws is None:
             return True
         plain = self.draws.shared and self.draws.units(0) is None and not self.per_row
-        return plain and self._n_rows * len(self.groups) * self._n_repeats > _WORTH_COMPILING
+        return plain and self._compiled
 
     @property
     def _held_bytes(self) -> int:
@@ -91,8 +99,7 @@ class Job:
         """Return the chunks of groups and the spans of rows. Each pair of them is a task."""
         n_rows, n_groups = self._n_rows, len(self.groups)
         whole = [tally.needs_all_rows for tally in self._tally_types]
-        n_spans, n_cells = 1, n_rows * n_groups * self._n_repeats
-        n_chunks = min(_MOST_TASKS, n_cells // self.algorithm.grain)
+        n_spans, n_chunks = 1, min(_MOST_TASKS, self._n_cells // self.algorithm.grain)
         if self.algorithm.by_rows and not any(whole):
             n_spans, n_chunks = 2 ** int(math.log2(min(max(n_rows // 512, 1), 16))), 1
         elif self.algorithm.by_rows:  # each chunk walks the rows again
@@ -124,7 +131,7 @@ class Job:
     def _tallies(self, chunk: range, span: slice) -> list[Tally]:
         paired = self.draws is None and not self._by_terms
         kinds = [self.algorithm.kinds(self.groups[group]) for group in chunk] if paired else []
-        scope = Scope(chunk, span, self.draws, kinds, self.spread, self.per_row)
+        scope = Scope(chunk, span, self.draws, kinds, self.spread, self.per_row, self._compiled)
         return [t(metric, scope) for t, metric in zip(self._tally_types, self.metrics, strict=True)]
 
     def _work(self, task: tuple[range, slice]) -> list[Any]:

@@ -61,7 +61,9 @@ class Bench:
         self.study, table = study, study.data.table
         self.scoring = scoring = Scoring(study.scorers, study.model, study.data)
         n_cells = n_trials * table.n_rows
-        subject = Subject(study.model, table, scoring.methods, scoring.opaque, n_cells)
+        subject = Subject(
+            study.model, table, scoring.methods, scoring.opaque, n_cells, scoring.ranks
+        )
         self.algorithm = choose(subject, algorithm)
         self.metrics = check_baselines(scoring.bind(self.algorithm.unshuffled))
         self.several = study.several or scoring.returns_dict

@@ -338,7 +338,7 @@ def test_many_rows_and_columns_cross_every_block_boundary():
 def test_the_compiled_path_for_large_linear_jobs(scoring):
     X, y = make_data(n=3000, p=40)
     X[:, 7] = 3
-    model, options = linear_model.Ridge().fit(X, y), {"scoring": scoring, "n_repeats": 35}
+    model, options = linear_model.Ridge().fit(X, y), {"scoring": scoring, "n_repeats": 85}
     result = assert_like_brute(model, X, y, "linear", sample_weight=X[:, 1] ** 2, **options)
     assert not result.importances[7].any()
 

@@ -79,7 +79,10 @@ def test_early_stopping():
 @pytest.mark.parametrize(
     ("model", "native"),
     [
-        (lightgbm.LGBMClassifier(n_estimators=5, **LIGHT), lambda model: model.booster_),
+        (
+            lightgbm.LGBMClassifier(n_estimators=5, reg_lambda=1, **LIGHT),
+            lambda model: model.booster_,
+        ),
         (xgboost.XGBClassifier(n_estimators=5, n_jobs=1), lambda model: model.get_booster()),
     ],
 )
@@ -94,6 +97,18 @@ def test_native_boosters_score_like_their_classifiers(task, model, native):
     results = assert_like_brute(native(model), X, y, "trees", tolerance=1e-4, **options)
     for name, result in results.items():
         assert_same(result, expected[name], 1e-4)
+
+
+def test_an_order_that_rests_on_rounding_is_left_to_the_model():
+    X, y = make_data("binary")  # pure leaves of one tree differ only in their last bits
+    model = lightgbm.LGBMClassifier(n_estimators=5, **LIGHT).fit(X, y)
+    options = {"scoring": "roc_auc", "n_repeats": 700}
+    result = permutation_importance(model, X, y, **options)
+    assert result.algorithm == "batched"
+    assert "own rounding" in result.notes[0]
+    assert (
+        "own rounding" in permutation_importance(model, X, y, algorithm="trees", **options).notes[0]
+    )
 
 
 def test_native_catboost():

@@ -1,6 +1,5 @@
 """Figures from the guides of other libraries, and from theory."""
 
-import numpy as np
 import pytest
 from helpers import STROBL, make_data, strobl
 from numpy.testing import assert_allclose

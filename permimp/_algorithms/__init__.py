@@ -1,6 +1,7 @@
 """From donors to the model's outputs, by the fastest way that applies."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from permimp._algorithms.base import Algorithm, Subject, Unknown
@@ -48,10 +49,10 @@ def _after_pipeline(subject: Subject) -> Algorithm:
 def _named(subject: Subject, name: str) -> Algorithm:
     if name == "pipeline":
         return _attempt(partial(Piped, choose=_after_pipeline), subject)
-    build = partial(Trees, insist=True) if name == "trees" else _STRUCTURED[name]
-    return _attempt(
-        partial(Piped, choose=build) if is_pipeline(subject.model.core) else build, subject
-    )
+    build = _STRUCTURED[name]
+    if is_pipeline(subject.model.core):
+        build = partial(Piped, choose=build)
+    return _attempt(build, replace(subject, insisted=True))
 
 
 def _attempt(build: Callable[[Subject], Algorithm], subject: Subject) -> Algorithm:

@@ -26,6 +26,8 @@ class Subject:
     methods: Sequence[str]
     opaque: Mapping[str, Callable[[Any, Array], Array]] = field(default_factory=dict)
     n_cells: float = np.inf  # rows × groups × repeats of the whole job
+    ranked: bool = False  # the order of the outputs matters, and so do their ties
+    insisted: bool = False  # the caller named the algorithm
 
     def predict(self, moves: Sequence[Move], methods: Sequence[str] | None = None) -> Outputs:
         """Call the model on the stacked moves, in batches of bounded size."""
@@ -40,7 +42,7 @@ class Subject:
 
 
 def _batch_rows(table: Table) -> int:
-    return min(8192, fitting(table.row_bytes, 32))
+    return min(6000, fitting(table.row_bytes, 32))
 
 
 def _batches(moves: Sequence[Move], size: int) -> Iterator[list[Move]]:
@@ -66,6 +68,7 @@ class Algorithm(ABC):
     cheap_pairs = False  # all pairs of row and donor cost far less than predicting them
     additive = False  # ``terms`` applies
     grain = 1  # cells that make a task worth its overhead
+    compiled = False  # it runs numba, so others may as well
     flaw: str | None = None  # "noise" or "mixing", if the model is not a function of each row
 
     def __init__(self, subject: Subject) -> None:
@@ -86,19 +89,26 @@ class Algorithm(ABC):
     def pairs(self, groups: Sequence[Array], rows: Array, kinds: list[Array]) -> Iterator[Block]:
         """Let each row meet one donor of each kind, in blocks of one group."""
         for group, (columns, kind) in enumerate(zip(groups, kinds, strict=True)):
-            donors = np.unique(kind, return_index=True)[1].astype(np.int32)
+            donors = one_of_each(kind)
             everywhere = np.broadcast_to(donors[None, :, None], (1, len(donors), len(rows)))
             for block in self.blocks([columns], rows, everywhere):
                 yield replace(block, groups=np.array([group]))
 
     def terms(self, groups: Sequence[Array]) -> Array:
-        """Return what each group adds to the output of each row, as rows × groups."""
+        """Return what each group adds to the output of each row, as groups × rows."""
         raise NotImplementedError
 
     @property
     def cell_bytes(self) -> int:
         """The size of the outputs for one row."""
         return sum(max(8, outputs[:1].nbytes) for outputs in self.unshuffled.values())
+
+
+def one_of_each(kinds: Array) -> Array:
+    """Return a row of each kind."""
+    rows = np.empty(kinds.max() + 1, dtype=np.int32)
+    rows[kinds] = np.arange(len(kinds))
+    return rows
 
 
 def tiles(n_groups: int, n_repeats: int, n_trials: int) -> Iterator[tuple[slice, slice]]:

@@ -72,65 +72,75 @@ class Linear(Structured):
             and not head.margins
         )
 
-    def _terms(self, groups: Sequence[Array]) -> Array:
-        """Return each group's share of the sums, as rows × groups × sums."""
-        X, width = self._X, self._weights.shape[1]
-        sizes = [len(columns) for columns in groups]
-        columns = np.concatenate(groups)
+    def _terms(self, X: Any, groups: Sequence[Array]) -> Array:
+        """Return each group's share of the sums, as sums × groups × rows.
+
+        The sums are the first axis in memory, where reductions over them are fastest.
+        """
+        width, sizes = self._weights.shape[1], [len(columns) for columns in groups]
         if sparse.issparse(X):
-            slots = np.repeat(np.arange(len(groups)) * width, sizes)[:, None] + np.arange(width)
-            starts = np.arange(len(columns) + 1) * width
-            shape = (len(columns), len(groups) * width)
-            weights = sparse.csr_array(
-                (self._weights[columns].ravel(), slots.ravel(), starts), shape
+            columns, owner = np.concatenate(groups), np.repeat(np.arange(len(groups)), sizes)
+            slots = owner[:, None] + len(groups) * np.arange(width)
+            parts = (
+                self._weights[columns].ravel(),
+                slots.ravel(),
+                np.arange(0, slots.size + 1, width),
             )
-            return (X[:, columns] @ weights).toarray(order="C").reshape(-1, len(groups), width)
+            weights = sparse.csr_array(parts, (len(columns), len(groups) * width))
+            return (X[:, columns] @ weights).T.toarray(order="C").reshape(width, len(groups), -1)
+        terms = np.empty((width, len(groups), len(X)))
         if set(sizes) == {1}:
-            adjacent = (np.diff(columns) == 1).all()
-            values = X[:, columns[0] : columns[-1] + 1] if adjacent else X[:, columns]
-            return np.multiply(values[:, :, None], self._weights[columns], order="C")
+            columns = np.concatenate(groups)
+            weights = self._weights[columns].T[..., None]
+            for rows in slices(len(X), 512):  # turning X over is slow unless a piece fits the cache
+                np.multiply(X[rows, columns].T, weights, out=terms[..., rows])
+            return terms
         # Unlike BLAS, einsum gives equal rows equal sums, so a constant group changes nothing.
-        terms = [np.einsum("ij,jk->ik", X[:, group], self._weights[group]) for group in groups]
-        return np.stack(terms, axis=1)
+        for k, group in enumerate(groups):
+            terms[:, k] = np.einsum("ij,jk->ki", X[:, group], self._weights[group])
+        return terms
 
     def terms(self, groups: Sequence[Array]) -> Array:
-        return self._terms(groups)[..., 0]
+        columns = np.concatenate(groups)
+        if sparse.issparse(self._X) or any(len(group) != 1 for group in groups):
+            return self._terms(self._X, groups)[0]
+        if (np.diff(columns) == 1).all():  # no copy is needed
+            return (self._X[:, columns[0] : columns[-1] + 1] * self._weights[columns, 0]).T
+        return (self._X[:, columns] * self._weights[columns, 0]).T
 
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
-        n_rows, width = self._raw.shape
-        for chunk in slices(len(groups), fitting(8 * n_rows * width, 32)):
-            terms = self._terms(groups[chunk])
-            positions, drawn = np.arange(chunk.start, chunk.stop), donors_of(donors, chunk)
-            if sparse.issparse(self._X) and 10 * np.count_nonzero(terms) < terms.size:
-                yield from self._touched_cells(terms, positions, rows, drawn)
-            else:
-                yield from self._all_cells(terms.transpose(2, 1, 0).copy(), positions, rows, drawn)
+        X, base = self._X, self._raw[rows].T.copy()
+        if 4 * donors.size < X.shape[0]:  # few rows take part
+            used = np.union1d(rows, donors)
+            X, rows, donors = X[used], used.searchsorted(rows), used.searchsorted(donors)
+        for chunk in slices(len(groups), fitting(8 * X.shape[0] * len(base), 32)):
+            terms = self._terms(X, groups[chunk])
+            rare = sparse.issparse(X) and 10 * np.count_nonzero(terms[0]) < terms[0].size
+            shuffle = _touched_cells if rare else _all_cells
+            n_trials = fitting(base.nbytes, 32 if rare else 256)
+            for part, repeats in tiles(terms.shape[1], donors.shape[1], n_trials):
+                positions = np.arange(chunk.start, chunk.stop)[part]
+                drawn = donors_of(donors, positions)[:, repeats]
+                raw, cells = shuffle(terms[:, part], base, rows, drawn)
+                outputs = {RAW: np.moveaxis(raw, 0, -1)}
+                yield Block(positions, repeats, slice(0, len(rows)), outputs, cells)
 
-    def _all_cells(
-        self, terms: Array, positions: Array, rows: Array, donors: Array
-    ) -> Iterator[Block]:
-        # The sums are the first axis in memory, where reductions over them are fastest.
-        base = self._raw[rows].T.copy()[:, None, None]
-        for part, repeats in tiles(len(positions), donors.shape[1], fitting(base.nbytes, 256)):
-            raw = _gather(terms[:, part], donors_of(donors, part)[:, repeats])
-            raw -= terms[:, part].take(rows, axis=2)[:, :, None]
-            raw += base
-            outputs = {RAW: np.moveaxis(raw, 0, -1)}
-            yield Block(positions[part], repeats, slice(0, len(rows)), outputs)
 
-    def _touched_cells(
-        self, terms: Array, positions: Array, rows: Array, donors: Array
-    ) -> Iterator[Block]:
-        active = np.ascontiguousarray(terms.any(axis=2).T)
-        for part, repeats in tiles(len(positions), donors.shape[1], fitting(8 * len(rows), 64)):
-            drawn = donors_of(donors, part)[:, repeats]
-            touched = _gather(active[None, part], drawn)[0] | active[part].take(rows, 1)[:, None]
-            cells = np.flatnonzero(touched)
-            k, repeat, row = np.unravel_index(cells, touched.shape)
-            donor = np.broadcast_to(drawn, touched.shape)[k, repeat, row]
-            k, row = k + part.start, rows[row]
-            raw = terms[donor, k] - terms[row, k] + self._raw[row]
-            yield Block(positions[part], repeats, slice(0, len(rows)), {RAW: raw}, cells)
+def _all_cells(terms: Array, base: Array, rows: Array, donors: Array) -> tuple[Array, Any]:
+    raw = _gather(terms, donors)
+    raw -= terms.take(rows, axis=2)[:, :, None]
+    raw += base[:, None, None]
+    return raw, None
+
+
+def _touched_cells(terms: Array, base: Array, rows: Array, donors: Array) -> tuple[Array, Any]:
+    """Skip the cells in which neither the row nor its donor has a term."""
+    active = (terms != 0).any(axis=0, keepdims=True)
+    touched = (_gather(active, donors) | active.take(rows, axis=2)[:, :, None])[0]
+    cells = np.flatnonzero(touched)
+    group, repeat, row = np.unravel_index(cells, touched.shape)
+    donor = np.broadcast_to(donors, touched.shape)[group, repeat, row]
+    return terms[:, group, donor] - terms[:, group, rows[row]] + base[:, row], cells
 
 
 def _gather(values: Array, donors: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from permimp._algorithms.base import Algorithm, Subject, Unknown, agree, probe
-from permimp._algorithms.steps import Split, split_pipeline
+from permimp._algorithms.steps import Split, flatten, split_pipeline
 from permimp._block import Block
 from permimp._common import Array, Declined
 from permimp._data import Move, Table, as_table
@@ -34,7 +34,7 @@ class Piped(Algorithm):
         self.notes, self.unshuffled = inner.notes, inner.unshuffled
         self.by_rows, self.in_threads = inner.by_rows, inner.in_threads
         self.cheap_pairs, self.additive = inner.cheap_pairs, inner.additive
-        self.grain = inner.grain
+        self.grain, self.compiled = inner.grain, inner.compiled
 
     def _mapped(self, groups: Sequence[Array]) -> list[Array]:
         return [self._split.outputs_of(columns) for columns in groups]
@@ -54,17 +54,23 @@ class Piped(Algorithm):
 
 def checked_split(model: Any, table: Table) -> Split:
     """Split a model, and check that shuffling before and after its first steps is the same."""
-    split = split_pipeline(model, table)
+    if len(flatten(model)) == 1:
+        return split_pipeline(model, table)
+    # The shuffled rows ride along below X, since a second call has a cost for every column.
+    (groups, rows, donors), everyone = probe(table), np.arange(table.n_rows)
+    moves = [Move(columns, rows, donors) for columns in groups]
+    both = table.mix([Move(groups[0], everyone, everyone), *moves])
+    split = split_pipeline(model, as_table(both))
     if not split.steps:
-        return split
-    groups, rows, donors = probe(table)
-    before = table.mix([Move(columns, rows, donors) for columns in groups])
-    after = split.table.mix([Move(split.outputs_of(columns), rows, donors) for columns in groups])
-    with warnings.catch_warnings(action="ignore"):
-        same = _same_tables(as_table(split.transform(before)), as_table(after))
-    if not same:
+        return replace(split, table=table)
+    found = [split.table.take(np.arange(table.n_rows, split.table.n_rows))]
+    if split.strangers:  # what they give for a row must not depend on its company
+        with warnings.catch_warnings(action="ignore"):
+            found.append(as_table(split.transform(table.mix(moves))))
+    expected = as_table(split.table.mix([Move(split.outputs_of(g), rows, donors) for g in groups]))
+    if not all(_same_tables(outputs, expected) for outputs in found):
         raise Declined("one of its steps mixes rows or columns, or adds noise")
-    return split
+    return replace(split, table=split.table.head(table.n_rows))
 
 
 def _same_tables(ours: Table, theirs: Table) -> bool:

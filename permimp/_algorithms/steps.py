@@ -1,5 +1,6 @@
 """Which input column each output of a Pipeline's first steps comes from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,7 @@ class Split:
     rest: Any
     table: Table  # X after the first steps
     sources: Array  # for each of its columns, the input column
+    strangers: Sequence[Any] = ()  # steps on one column that are not known to keep rows apart
 
     def transform(self, X: Any) -> Any:
         for step in self.steps:
@@ -45,17 +47,21 @@ class Split:
 
 
 def split_pipeline(model: Any, table: Table) -> Split:
-    """Split after the last step whose outputs each come from one input column."""
+    """Split after the last step whose outputs each come from one input column.
+
+    The steps may write to ``table``.
+    """
     steps, sources = flatten(model), np.arange(table.n_columns)
     done: list[Any] = []
+    strangers: list[Any] = []
     while len(steps) > 1 and (table.is_matrix or table.n_columns == 1):
-        traced = _trace(steps[0], sources)
+        traced = _trace(steps[0], sources, strangers)
         if traced is None:
             break
         done.append(steps.pop(0))
-        table = as_table(done[-1].transform(table.rows()))
+        table = as_table(done[-1].transform(table.native))
         sources = np.broadcast_to(traced, table.n_columns)
-    return Split(done, chain(steps), table, sources)
+    return Split(done, chain(steps), table, sources, strangers)
 
 
 def flatten(model: Any) -> list[Any]:
@@ -72,23 +78,25 @@ def chain(steps: list[Any]) -> Any:
     return steps[0] if len(steps) == 1 else Pipeline([(f"_{k}", s) for k, s in enumerate(steps)])
 
 
-def _trace(step: Any, sources: Array) -> Array | None:
+def _trace(step: Any, sources: Array, strangers: list[Any]) -> Array | None:
     """Follow ``sources`` through a step. One value stands for all outputs, and None for mixing."""
-    if len(np.unique(sources)) == 1:
-        return sources[:1]
     kind = kind_of(step)
+    if (sources == sources[0]).all():
+        if kind not in _ONE_TO_ONE and kind != "sklearn.OneHotEncoder":
+            strangers.append(step)
+        return sources[:1]
     if is_pipeline(step) or is_frozen(step):
         traced: Array | None = sources
         for inner in flatten(step):
-            traced = None if traced is None else _trace(inner, traced)
+            traced = None if traced is None else _trace(inner, traced, strangers)
         return traced
     if kind == "sklearn.ColumnTransformer":
-        return _trace_columns(step, sources)
+        return _trace_columns(step, sources, strangers)
     inputs = _inputs_of_outputs(step, len(sources))
     return None if inputs is None else sources[inputs]
 
 
-def _trace_columns(step: Any, sources: Array) -> Array | None:
+def _trace_columns(step: Any, sources: Array, strangers: list[Any]) -> Array | None:
     if len(sources) != step.n_features_in_:
         return None
     traced = np.zeros(max(part.stop for part in step.output_indices_.values()), dtype=int)
@@ -96,7 +104,8 @@ def _trace_columns(step: Any, sources: Array) -> Array | None:
         outputs = step.output_indices_[name]
         if outputs.stop > outputs.start:
             # Only this private field has every way of naming columns resolved to positions.
-            part = _trace(transformer, sources[step._transformer_to_input_indices[name]])
+            inputs = step._transformer_to_input_indices[name]
+            part = _trace(transformer, sources[inputs], strangers)
             if part is None:
                 return None
             traced[outputs] = part

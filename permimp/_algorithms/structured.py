@@ -15,6 +15,7 @@ from permimp._common import Array, Declined, Outputs
 from permimp._data import Move
 
 RAW = "raw"
+_MOST_DISORDER = 1e-3  # share of the pairs of rows
 
 
 class Structured(Algorithm):
@@ -24,7 +25,7 @@ class Structured(Algorithm):
     """
 
     in_threads = True
-    grain = 2**22
+    grain = 2**23
 
     def __init__(self, subject: Subject) -> None:
         super().__init__(subject)
@@ -67,11 +68,24 @@ class Structured(Algorithm):
         for method, outputs in theirs.items():
             sure = ~self._in_doubt(method, sums) if method in head.margins else slice(None)
             rough = outputs.dtype == np.float32 or doubt > 1e-8 * np.abs(raw).max()
-            if not agree(self._link(method, sums)[sure], outputs[sure], 1e-4 if rough else 1e-8):
+            ours = self._link(method, sums)
+            if not agree(ours[sure], outputs[sure], 1e-4 if rough else 1e-8):
                 raise Declined(f"its outputs differ from the model's own {method}")
+            if subject.ranked and method in subject.methods and method not in head.margins:
+                self._check_order(ours, outputs)
 
         everyone = np.arange(len(raw))
         self.unshuffled = self._finish(raw, lambda at: [Move(everyone[:0], at, at)])
+
+    def _check_order(self, ours: Array, theirs: Array) -> None:
+        """Outputs can be so close that only the model's own rounding decides their order."""
+        last = (outputs.reshape(len(outputs), -1)[-512:, -1] for outputs in (ours, theirs))
+        mine, its = (np.sign(values[:, None] - values) for values in last)
+        if np.mean(mine != its) > _MOST_DISORDER:
+            reason = "the order of the model's outputs rests on its own rounding"
+            if not self.subject.insisted:
+                raise Declined(reason)
+            self.notes.append(f'A rank metric may differ from that of "brute": {reason}.')
 
     def _in_doubt(self, method: str, raw: Array) -> Array:
         return self._head.margins[method](raw) < self._doubt + 2 * self._grid
@@ -94,7 +108,8 @@ class Structured(Algorithm):
     def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         drawn = np.broadcast_to(donors, (len(groups), *donors.shape[1:]))
         for block in self._raw_blocks(groups, rows, donors):
-            yield self._finish_block(block, groups, rows, drawn)
+            for piece in block.pieces(2**16 // self._raw.shape[1]):
+                yield self._finish_block(piece, groups, rows, drawn)
 
     def _finish_block(
         self, block: Block, groups: Sequence[Array], rows: Array, donors: Array

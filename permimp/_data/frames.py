@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
 
-import narwhals as nw
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from permimp._common import Array
@@ -106,12 +106,19 @@ class PandasTable(FrameTable):
         return nw.from_native(self.native.iloc[:, j].rename("values"), series_only=True)
 
     def _assemble(self, rows: Array, sources: dict[int, Array]) -> Any:
+        X, pandas = self.native, nw.get_native_namespace(self._frame)
+        if type(X) is pandas.DataFrame and 2 * len(sources) > self.n_columns and not X.attrs:
+            # Building a frame is faster than replacing most of its columns.
+            columns = (column for _, column in X.items())
+            moved = {j: _moved(column, sources.get(j, rows)) for j, column in enumerate(columns)}
+            mixed = pandas.DataFrame(moved, copy=False)
+            mixed.index, mixed.columns = X.index.take(rows), X.columns
+            return mixed
         whole = len(rows) == self.n_rows and (rows == np.arange(len(rows))).all()
         # From pandas 3 on, a shallow copy is made deep by whoever writes to it.
-        lazy = not nw.get_native_namespace(self._frame).__version__.startswith(("1.", "2."))
-        mixed = self.native.copy(deep=not lazy) if whole else self.native.take(rows)
+        mixed = X.copy(deep=pandas.__version__.startswith(("1.", "2."))) if whole else X.take(rows)
         for j, source in sources.items():
-            mixed.isetitem(j, self.native.iloc[:, j].take(source).set_axis(mixed.index))
+            mixed.isetitem(j, _moved(X.iloc[:, j], source, mixed.index))
         return mixed
 
     def select(self, columns: Array) -> Any:
@@ -128,3 +135,8 @@ class PandasTable(FrameTable):
         if all(isinstance(kind, np.dtype) and kind.kind in "fiu" for kind in self.native.dtypes):
             return self.native.to_numpy()
         return super().numeric()
+
+
+def _moved(column: Any, rows: Array, index: Any = None) -> Any:
+    """Take rows of a pandas column. Naming its dtype stops pandas from guessing another."""
+    return type(column)(column.array.take(rows), index, column.dtype, copy=False)

@@ -81,6 +81,12 @@ class Table(ABC):
     def take(self, rows: Array) -> Self:
         return type(self)(self.rows(rows))  # type: ignore[call-arg]
 
+    def head(self, n_rows: int) -> Self:
+        """Keep the first rows, without a copy where the container allows."""
+        rows = self.numeric() if self.is_sparse else getattr(self.native, "iloc", self.native)
+        first = rows[:n_rows].asformat(self.native.format) if self.is_sparse else rows[:n_rows]
+        return type(self)(first)  # type: ignore[call-arg]
+
     def workbench(self, rows: Array) -> "Workbench":
         return Workbench(self, rows)
 

@@ -7,12 +7,12 @@ from scipy import sparse
 
 from permimp._algorithms.steps import Split, flatten, split_pipeline
 from permimp._common import Array
-from permimp._data import Groups, Table
+from permimp._data import Groups, Table, as_table
 from permimp._model import unwrap
 
 
 def split_at_last_step(fitted: Any, table: Table, cure: str) -> Split:
-    split = split_pipeline(unwrap(fitted), table)
+    split = split_pipeline(unwrap(fitted), as_table(table.rows()))
     if len(steps := flatten(split.rest)) > 1:
         raise ValueError(
             f"The Pipeline's step {type(steps[0]).__name__} may mix columns, so the last step's "

@@ -114,7 +114,7 @@ class _Curves(Tally):
         self.totals[f"curve {block.groups[0]}"][block.repeats] += sums / len(self.weights)
 
     def add_terms(self, terms: Array) -> None:
-        self.totals["drops"][:, 0] = self._deviation(terms)
+        self.totals["drops"][:, 0] = self._deviation(terms.T)
 
     def _deviation(self, values: Array) -> Array:
         values = values - values[0]  # so that a flat curve gives exactly 0

@@ -69,6 +69,11 @@ class Scoring:
     def returns_dict(self) -> bool:
         return bool(self._entries)
 
+    @property
+    def ranks(self) -> bool:
+        """Tell whether a metric may depend on the order of the outputs."""
+        return any(not may_be_row_mean(s) and not s.name.endswith("_error") for s in self.scorers)
+
     def _on(self, rows: Array | None) -> Dataset:
         whole = rows is None or len(rows) == self.data.table.n_rows
         return self.data if rows is None or whole else self.data.take(rows, table=self.data.table)

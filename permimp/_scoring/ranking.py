@@ -46,10 +46,10 @@ def _average_precision(scores: Array, positive: Array, weights: Array) -> Array:
 
 
 def _binary(area: Any, target: Target, label: Any) -> Scores:
+    positive = target.labels == label
     classes = list(target.classes) if target.response != "predict" else []
     if len(classes) != 2 or label not in classes or target.width > 2:
         raise Declined("it needs two classes")
-    positive = target.labels == label
     if not (target.weights[positive].any() and target.weights[~positive].any()):
         raise Declined("a class is absent")
     if target.width == 2:
@@ -59,7 +59,7 @@ def _binary(area: Any, target: Target, label: Any) -> Scores:
 
 
 def roc_auc_score(target: Target, multi_class: str = "raise", average: str = "macro") -> Scores:
-    if target.classes is None or average not in ("macro", "weighted"):
+    if not isinstance(target.classes, np.ndarray) or average not in ("macro", "weighted"):
         raise Declined("it needs classes, and an average over them")
     if len(target.classes) == 2:
         return _binary(_area_under_roc, target, target.classes[1])

@@ -143,7 +143,7 @@ def _read_recipe(scorer: Any) -> Recipe | None:
 def _looks_like_a_metric(function: Callable[..., Any]) -> bool:
     try:
         signature = inspect.signature(function)
-        signature.bind("estimator", "X", "y")
+        signature.bind_partial("estimator", "X", "y")
     except TypeError:
         return True
     except ValueError:  # it has no signature to read

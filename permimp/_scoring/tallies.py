@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from permimp._block import Block
-from permimp._common import Array, slices
+from permimp._common import Array, aligned_zeros, slices
 from permimp._draws import Draws
 from permimp._inference import Spread, paired_spread, unit_spread
 from permimp._scoring.metric import Metric
@@ -26,6 +26,7 @@ class Scope:
     kinds: list[Array]  # with no draws, for each group, which donors are alike
     spread: bool
     per_row: bool
+    compiled: bool  # the job is worth the compiler
 
 
 @dataclass
@@ -65,7 +66,7 @@ class Tally:
         return metric.by_row is not None and metric.by_row.square is not None
 
     def add_terms(self, terms: Array) -> None:
-        """Take what each group adds to an additive model's output, as rows × groups."""
+        """Take what each group adds to an additive model's output, as groups × rows."""
         raise NotImplementedError
 
     def merge(self, totals: dict[str, Array]) -> None:
@@ -144,7 +145,7 @@ class RowTally(Tally):
             mass = self.mass[self.scope.span]
             self.totals["exposure"][self.scope.span] += donors.shape[1] * mass
             for drawn in donors[0]:
-                np.add.at(self.totals["exposure"], drawn, mass)
+                self.totals["exposure"] += np.bincount(drawn, mass, len(self.mass))
 
     def _rises(self, block: Block) -> tuple[Array, slice]:
         """Return the rises in loss, of shape (groups, repeats, rows), and where the rows are."""
@@ -173,27 +174,40 @@ class RowTally(Tally):
             rises *= self.rule.weights[rows]
         totals["drops"][:, self.repeats][groups, block.repeats] += rises.sum(axis=2)
         if self.paired:
-            own = rises.sum(axis=1)
-            totals["influence"][groups, rows] += own
-            totals["cross"][groups] += np.einsum("gi,i->g", own, self.mass[rows])
-            totals["squares"][groups] += np.einsum("gri,gri->g", rises, rises)
-            donors = self.donors[0, block.repeats, block.rows].ravel().astype(np.intp)
-            for group, given in zip(groups, rises, strict=True):
-                np.add.at(totals["influence"][group], donors, given.ravel())
+            donors = np.ascontiguousarray(self.donors[0, block.repeats, block.rows])
+            self._add_paired(np.ascontiguousarray(rises), groups, donors, rows)
+
+    def _add_paired(self, rises: Array, groups: Array, donors: Array, rows: slice) -> None:
+        influence, squares, cross = self._paired_sums
+        if self.scope.compiled:
+            from permimp._scoring.kernels import add_paired
+
+            add_paired(rises, groups, donors, rows.start, self.mass, influence, squares, cross)
+            return
+        own, donors = rises.sum(axis=1), donors.ravel().astype(np.intp)
+        influence[groups, rows] += own
+        squares[groups] += np.einsum("gri,gri->g", rises, rises)
+        cross[groups] += np.einsum("gi,i->g", own, self.mass[rows])
+        for group, given in zip(groups, rises, strict=True):
+            influence[group] += np.bincount(donors, given.ravel(), influence.shape[1])
 
     def add_terms(self, terms: Array) -> None:
-        from permimp._scoring.kernels import squared_rises
+        from permimp._scoring.kernels import add_squared_rises
 
         errors, factor = self._errors()
-        n_groups = terms.shape[1]
-        drops = np.zeros((self.donors.shape[1], n_groups))
-        influence, squares, cross = np.zeros_like(terms), np.zeros(n_groups), np.zeros(n_groups)
-        weights = factor * self.rule.weights
-        donors = np.ascontiguousarray(self.donors[0].T)
-        squared_rises(terms, errors, weights, self.mass, donors, drops, influence, squares, cross)
-        self.totals["drops"][:, self.repeats] += drops.T
-        if self.paired:
-            self.merge({"influence": influence.T, "squares": squares, "cross": cross})
+        weights, donors = factor * self.rule.weights, np.ascontiguousarray(self.donors[0].T)
+        room = aligned_zeros(8 * (sum(donors.shape) + 1))
+        drops = np.zeros((len(terms), donors.shape[1]))
+        add_squared_rises(
+            terms, errors, weights, self.mass, donors, room, drops, *self._paired_sums
+        )
+        self.totals["drops"][:, self.repeats] += drops
+
+    @property
+    def _paired_sums(self) -> tuple[Array, ...]:
+        if not self.paired:
+            return np.zeros((0, 0)), np.zeros(0), np.zeros(0)
+        return tuple(self.totals[name] for name in ("influence", "squares", "cross"))
 
     def _errors(self) -> tuple[Array, float]:
         assert self.rule.square is not None
@@ -244,7 +258,7 @@ class ExactTally(RowTally):
 
     def add_terms(self, terms: Array) -> None:
         errors, factor = self._errors()
-        for group, term in enumerate(terms.T):
+        for group, term in enumerate(terms):
             term = term - term[0]  # so that a constant column gives exactly 0
             term -= term.mean()
             # Donor k raises row i's loss by lost[i] + 2 * rest[i] * term[k] + term[k] ** 2.

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from permimp._algorithms.base import Subject, Unknown, donors_of
+from permimp._algorithms.base import Subject, Unknown, donors_of, one_of_each
 from permimp._algorithms.structured import RAW, Structured
 from permimp._algorithms.trees import catboost, lightgbm, scikit, xgboost
 from permimp._algorithms.trees.format import Ensemble, pack, splits_by_column
 from permimp._block import Block
-from permimp._common import Array, Declined, fitting, kind_of, slices
+from permimp._common import LANES, Array, Declined, aligned_zeros, fitting, kind_of, slices
 from permimp._data import Table, combine_codes, factorize
 
 READERS: dict[str, Callable[[Any, Table], Ensemble]] = {
@@ -22,20 +22,19 @@ READERS: dict[str, Callable[[Any, Table], Ensemble]] = {
 }
 
 _SMALL_JOB = 2e6  # visits of a row to a tree; the model makes so many in about a tenth of a second
-_LANES = 16
 
 
 class Trees(Structured):
     name = "trees"
-    by_rows = cheap_pairs = True
+    by_rows = cheap_pairs = compiled = True
 
-    def __init__(self, subject: Subject, insist: bool = False) -> None:
+    def __init__(self, subject: Subject) -> None:
         read = READERS.get(kind_of(subject.model.core))
         if read is None:
             raise Unknown("the model is not a tree ensemble that permimp can read")
         super().__init__(subject)
         ensemble = read(subject.model.core, subject.table)
-        if subject.n_cells * len(ensemble.sizes) < _SMALL_JOB and not insist:
+        if subject.n_cells * len(ensemble.sizes) < _SMALL_JOB and not subject.insisted:
             raise Declined("the job is too small to wait for the compiler")
         self._trees = pack(ensemble)
         self._place = np.argsort(ensemble.sources) if ensemble.sources is not None else None
@@ -59,10 +58,10 @@ class Trees(Structured):
 
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         groups, width = [self._columns(columns) for columns in groups], self._raw.shape[1]
-        most = min(2**11, fitting(16 * 8 * _LANES * (width + 3), 8))
+        most = min(2**11, fitting(16 * 8 * LANES * (width + 3), 8))
         for positions in _disjoint_layers(groups, len(self._trees.values), most):
             layer = [groups[position] for position in positions]
-            for repeats in slices(donors.shape[1], _LANES):
+            for repeats in slices(donors.shape[1], LANES):
                 drawn = donors_of(donors, positions)[:, repeats]
                 n_trials = len(layer) * drawn.shape[1]
                 walk = self._walk_each if n_trials <= 4 else self._sweep
@@ -89,14 +88,14 @@ class Trees(Structured):
         owner[np.concatenate(layer)] = np.repeat(np.arange(len(layer)), [*map(len, layer)])
         # Small trees stay in the cache anyway, and few rows let the donors stay there too.
         # Large trees are fetched once per block, so they want many rows.
-        row_bytes = _LANES * (4 * len(owner) + 8 * len(layer) * width)
+        row_bytes = LANES * (4 * len(owner) + 8 * len(layer) * width)
         block = 2**19 // row_bytes if trees.splits.nbytes < 2**20 else 512
         block = min(
             max(block, 32), 256, len(rows), fitting(row_bytes, 8), 2**16 // (len(layer) + 1)
         )
         bits = int(np.log2(block))
-        lanes = _aligned(len(owner) * _LANES << bits, np.float32)
-        changes = _aligned(width * len(layer) * _LANES << bits, np.float64)
+        lanes = aligned_zeros(len(owner) * LANES << bits, np.float32)
+        changes = aligned_zeros(width * len(layer) * LANES << bits, np.float64)
         sums = np.empty((width, len(layer), *donors.shape[1:]))
         sums[:] = self._raw[rows].T[:, None, None]
         rows, donors = rows.astype(np.int32), donors.astype(np.int32, order="C")
@@ -139,7 +138,7 @@ class Trees(Structured):
         from permimp._algorithms.trees.kernels import sweep_ranges
 
         (ranks, splits), width = self._ranked, self._raw.shape[1]
-        donors = [np.unique(kinds[position], return_index=True)[1] for position in positions]
+        donors = [one_of_each(kinds[position]) for position in positions]
         columns = self._columns(np.concatenate([groups[position] for position in positions]))
         edges = np.cumsum([0, *map(len, donors)])
         starts, stops = np.zeros((2, ranks.shape[1]), dtype=np.int64)
@@ -147,13 +146,14 @@ class Trees(Structured):
         for span in slices(len(rows), fitting(8 * width * edges[-1], 8)):
             steps = np.zeros((width, span.stop - span.start, edges[-1] + 1))
             steps[..., 0] = self._raw[rows[span]].T
-            sweep_ranges(ranks[rows[span]], splits, *self._arguments, starts, stops, steps)
-            sums = np.cumsum(steps, axis=2, out=steps).T
+            block = 16 if splits.nbytes < 2**20 else 256  # for the cache, as in ``_sweep``
+            sweep_ranges(ranks[rows[span]], splits, *self._arguments, starts, stops, block, steps)
+            sums = steps.T
             for position, drawn, start in zip(positions, donors, edges, strict=False):
                 raw = sums[None, start : start + len(drawn)]
-                block = Block(np.array([position]), slice(0, len(drawn)), span, {RAW: raw})
+                found = Block(np.array([position]), slice(0, len(drawn)), span, {RAW: raw})
                 everywhere = np.broadcast_to(drawn[:, None], (len(groups), len(drawn), len(rows)))
-                yield self._finish_block(block, groups, rows, everywhere)
+                yield self._finish_block(found, groups, rows, everywhere)
 
 
 def _disjoint_layers(groups: Sequence[Array], n_columns: int, most: int = 2**31) -> Iterator[Array]:
@@ -166,13 +166,6 @@ def _disjoint_layers(groups: Sequence[Array], n_columns: int, most: int = 2**31)
         taken[columns] = True
     if groups:
         yield np.arange(start, len(groups))
-
-
-def _aligned(size: int, dtype: Any) -> Array:
-    """Return zeros that start on a cache line."""
-    array = np.zeros(size + 16, dtype=dtype)
-    skip = -array.ctypes.data % 64 // array.itemsize
-    return array[skip : skip + size]
 
 
 def _odd_rows(ensemble: Ensemble) -> list[int]:

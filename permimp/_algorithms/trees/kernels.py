@@ -15,14 +15,15 @@ All indices are unsigned, which spares numba's check for negative ones.
 import numpy as np
 
 from permimp._algorithms.trees import format
-from permimp._algorithms.trees.lanes import LANES, add_to_lanes, lanes_below
-from permimp._common import Array
+from permimp._common import LANES, Array
 from permimp._jit import kernel
+from permimp._lanes import add_to_lanes, lanes_below
 
 U = np.uint64
 LEAF, WIDE, LOW16, LOW32 = U(format.LEAF), U(LANES), U(2**16 - 1), U(2**32 - 1)
 ZERO, ONE, THRESHOLD, LEFT, RIGHT = U(0), U(1), U(1), U(2), U(3)
 TO_MASK, TO_LINK, TO_LEAF_BIT = U(16), U(32), U(63)
+BYTE, TO_J = U(255), U(8)
 
 
 @kernel()
@@ -186,47 +187,96 @@ def sweep_ranges(
     leaf_width: int,
     starts: Array,
     stops: Array,
-    steps: Array,
+    block: int,
+    sums: Array,
 ) -> None:
     """The sweep for every value of each column at once. A set of donors is then a range.
 
     Here a value is its rank among the column's kinds of donor, in ``ranks`` (rows × columns),
     and a split's threshold is the number of kinds that go left. The kinds of column j fill
-    ``steps[:, :, starts[j]:stops[j]]``, each with its sum's step up from the kind before.
+    ``sums[:, :, starts[j]:stops[j]]``. A range is added as a step up and a step down, and the
+    steps are summed at the end. An item is two words: its link and row, and its range.
     """
-    low, high = starts.copy(), stops.copy()
-    stack = np.empty((steps.shape[2] + len(splits) // 4 + 1, 4), np.int64)
-    for tree in range(len(roots)):
-        for row in range(len(ranks)):
-            rank, at, top = ranks[row], U(roots[tree]), 0
-            while at < LEAF:
-                j = splits[at]
-                cut = min(max(starts[j] + splits[at + THRESHOLD], low[j]), high[j])
-                right = rank[j] >= splits[at + THRESHOLD]
-                first, last = (low[j], cut) if right else (cut, high[j])
-                low[j], high[j] = (cut, high[j]) if right else (low[j], cut)
-                other = splits[at + RIGHT - U(right)]
-                stack[U(top), 0], stack[U(top), 1], stack[U(top), 2] = other, first, last
-                stack[U(top), 3] = j
-                top += first < last
-                at = U(splits[at + LEFT + U(right)])
-            old = at ^ LEAF
-            while top:
-                top -= 1
-                at, first, last = U(stack[U(top), 0]), stack[U(top), 1], stack[U(top), 2]
-                j = U(stack[U(top), 3])
-                low[j], high[j] = starts[j], stops[j]
-                while at < LEAF:
-                    if splits[at] != j:
-                        at = U(splits[at + LEFT + U(rank[splits[at]] >= splits[at + THRESHOLD])])
-                        continue
-                    cut = min(max(starts[j] + splits[at + THRESHOLD], first), last)
-                    stack[U(top), 0], stack[U(top), 1] = splits[at + RIGHT], cut
-                    stack[U(top), 2], stack[U(top), 3] = last, j
-                    top += (first < cut) & (cut < last)
-                    at = U(splits[at + LEFT + U(first == cut)])
-                    last = last if first == cut else cut
-                for s in range(leaf_width):
-                    change = leaves[(at ^ LEAF) + U(s)] - leaves[old + U(s)]
-                    steps[U(first_sum[tree] + s), row, U(first)] += change
-                    steps[U(first_sum[tree] + s), row, U(last)] -= change
+    n_rows, n_columns = ranks.shape
+    whole = starts.astype(U) << TO_LINK | stops.astype(U)
+    staying = np.empty((block, n_columns), U)
+    staying[:] = whole
+    room = block * sums.shape[2] + 2
+    items, divided = np.empty((room, 2), U), np.empty((room, 2), U)
+    arrived, walk, own = np.empty((room, 2), U), np.empty(block, U), np.empty(block, np.uint32)
+    for start in range(0, n_rows, block):
+        rank, out = ranks[start : start + block], sums[:, start : start + block]
+        for tree in range(len(roots)):
+            count, n_items = _start_walk(walk, own, roots[tree], len(rank)), ZERO
+            while count:
+                kept = ZERO
+                for k in range(count):
+                    at, row = walk[k] >> TO_LINK, walk[k] & BYTE
+                    j = U(splits[at])
+                    right = U(rank[row, j] >= splits[at + THRESHOLD])
+                    low, high = _cut(staying[row, j], U(starts[j]) + splits[at + THRESHOLD])
+                    leaving, staying[row, j] = (low, high) if right else (high, low)
+                    divided[n_items, 0] = U(splits[at + RIGHT - right]) << TO_LINK | j << TO_J | row
+                    divided[n_items, 1] = leaving
+                    n_items += _is_filled(leaving)
+                    own[row] = child = splits[at + LEFT + right]
+                    walk[kept] = U(child) << TO_LINK | row
+                    kept += U(child < LEAF)
+                count = kept
+
+            n_arrived = ZERO
+            for k in range(n_items):
+                item, span = divided[k, 0], divided[k, 1]
+                staying[item & BYTE, (item & LOW32) >> TO_J] = whole[(item & LOW32) >> TO_J]
+                count, n_arrived = _file(item, span, items, count, arrived, n_arrived)
+            while count:
+                kept = ZERO
+                for k in range(count):
+                    at, tag, span = items[k, 0] >> TO_LINK, items[k, 0] & LOW32, items[k, 1]
+                    j = U(splits[at])
+                    if j != tag >> TO_J:
+                        right = U(rank[tag & BYTE, j] >= splits[at + THRESHOLD])
+                        item = U(splits[at + LEFT + right]) << TO_LINK | tag
+                    else:
+                        low, span = _cut(span, U(starts[j]) + splits[at + THRESHOLD])
+                        item = U(splits[at + LEFT]) << TO_LINK | tag
+                        kept, n_arrived = _file(item, low, divided, kept, arrived, n_arrived)
+                        item = U(splits[at + RIGHT]) << TO_LINK | tag
+                    kept, n_arrived = _file(item, span, divided, kept, arrived, n_arrived)
+                items, divided, count = divided, items, kept
+
+            for s in range(leaf_width):
+                steps = out[first_sum[tree] + s]
+                for k in range(n_arrived):
+                    row, span = arrived[k, 0] & BYTE, arrived[k, 1]
+                    new, old = (arrived[k, 0] >> TO_LINK ^ LEAF) + U(s), (own[row] ^ LEAF) + U(s)
+                    steps[row, span >> TO_LINK] += leaves[new] - leaves[old]
+                    steps[row, span & LOW32] -= leaves[new] - leaves[old]
+
+        for s, row in np.ndindex(out.shape[:2]):
+            total = 0.0
+            for k in range(sums.shape[2]):
+                sums[s, start + row, k] = total = total + sums[s, start + row, k]
+
+
+@kernel()
+def _cut(span: np.uint64, at: np.uint64) -> tuple[np.uint64, np.uint64]:
+    first, last = span >> TO_LINK, span & LOW32
+    at = min(max(at, first), last)
+    return first << TO_LINK | at, at << TO_LINK | last
+
+
+@kernel()
+def _is_filled(span: np.uint64) -> np.uint64:
+    return U(span >> TO_LINK != span & LOW32)
+
+
+@kernel(_nrt=False)  # it allocates nothing, and counting references would cost more than its work
+def _file(
+    item: np.uint64, span: np.uint64, going: Array, n_going: int, arrived: Array, n_arrived: int
+) -> tuple[np.uint64, np.uint64]:
+    """Put an item on the list where it belongs, if on any, and return the new lengths."""
+    going[n_going, 0] = arrived[n_arrived, 0] = item
+    going[n_going, 1] = arrived[n_arrived, 1] = span
+    ended = _is_filled(span) & item >> TO_LEAF_BIT
+    return n_going + _is_filled(span) - ended, n_arrived + ended

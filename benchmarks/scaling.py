@@ -1,0 +1,92 @@
+"""How time and memory grow with the job, and shrink with workers.
+
+python benchmarks/scaling.py
+"""
+
+from functools import partial
+
+import numpy as np
+from common import peak_mib, print_header, print_row, seconds, timed, times, use_one_thread
+from jobs import narrow, wide
+from scipy import sparse
+from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
+from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.svm import SVC
+from threadpoolctl import threadpool_limits
+
+from permimp import permutation_importance
+
+
+def workers():
+    print_header("Job", "Algorithm", "One worker", "Two workers", "Gain")
+    X, y = wide(30000)
+    X_narrow, y_narrow = narrow(12000)
+    for title, model, data in [
+        (
+            "Forest, 20,000 × 100",
+            RandomForestRegressor(100, max_features="sqrt", random_state=0),
+            (X, y, 20000),
+        ),
+        ("RBF SVC, 6,000 × 10", SVC(), (X_narrow, y_narrow, 6000)),
+        ("Nearest neighbours, 2,000 × 10", KNeighborsClassifier(), (X_narrow, y_narrow, 2000)),
+    ]:
+        order = np.random.RandomState(0).permutation(len(data[0]))
+        test, train = order[: data[2]], order[data[2] :]
+        model.fit(data[0][train], data[1][train])
+        run = partial(permutation_importance, model, data[0][test], data[1][test], n_repeats=10)
+        with threadpool_limits(1):
+            name = run(n_jobs=2).algorithm  # starts the workers
+            pairs = [[timed(partial(run, n_jobs=n), 1)[1] for n in (1, 2)] for _ in range(3)]
+        one, two = np.min(pairs, axis=0)
+        print_row(title, name, seconds(one), seconds(two), f"{one / two:.2f}×")
+
+
+def measure(model, X, y, **options):
+    run = partial(permutation_importance, model, X, y, random_state=0, **options)
+    return *timed(run), peak_mib(run)
+
+
+def growth():
+    print_header("Model", "Rows × columns, repeats", "Time", "Growth", "MiB", "Bound")
+    sizes = [(5000, 100, 10), (50000, 100, 10), (5000, 1000, 10), (5000, 100, 100), (10**6, 20, 10)]
+    for title, model in [
+        (
+            "Histogram boosting, 200 trees",
+            HistGradientBoostingRegressor(max_iter=200, early_stopping=False),
+        ),
+        ("Ridge", Ridge()),
+    ]:
+        first = None
+        for n_rows, n_columns, n_repeats in sizes:
+            X, y = wide(n_rows + 10000, n_columns)
+            model.fit(X[n_rows:], y[n_rows:])
+            permutation_importance(model, X[:5000], y[:5000], n_repeats=200)  # loads the kernels
+            _, time, peak = measure(model, X[:n_rows], y[:n_rows], n_repeats=n_repeats)
+            first, bound = first or time, 2 * X[:n_rows].nbytes / 2**20 + 256
+            size = f"{n_rows:,} × {n_columns:,}, {n_repeats}"
+            print_row(
+                title, size, seconds(time), times(time / first), f"{peak:.0f}", f"{bound:.0f}"
+            )
+
+
+def text():
+    """Documents of 100 words, drawn by Zipf's law from a vocabulary of 20,000."""
+    print_header("TF-IDF, 5,000 × 20,000, 5 repeats", "Time", "MiB")
+    rng, frequency = np.random.RandomState(0), 1 / np.arange(10, 20010)
+    words = rng.choice(20000, (15000, 100), p=frequency / frequency.sum())
+    counts = sparse.csr_matrix((np.ones(words.size), (np.arange(words.size) // 100, words.ravel())))
+    X = TfidfTransformer().fit_transform(counts)
+    y = X @ rng.randn(X.shape[1]) > 0
+    model = LogisticRegression().fit(X[5000:], y[5000:])
+    for algorithm in ("auto", "batched"):
+        result, time, peak = measure(model, X[:5000], y[:5000], algorithm=algorithm)
+        print_row(f"Logistic regression, {result.algorithm}", seconds(time), f"{peak:.0f}")
+
+
+if __name__ == "__main__":
+    workers()
+    use_one_thread()
+    growth()
+    text()
