@@ -44,7 +44,8 @@ def _predict(model: Any, X: Any, targets: Array, train: Array, test: Array, seed
     model = seeded_clone(model, seed)
     if is_classifier(model):
         probabilities = np.zeros((X_test.shape[0], targets.max() + 1))
-        probabilities[:, model.fit(X_train, y).classes_] = model.predict_proba(X_test)
+        model.fit(X_train, y)
+        probabilities[:, model.classes_] = model.predict_proba(X_test)
         return probabilities
     return np.column_stack([model.fit(X_train, target).predict(X_test) for target in y.T])
 

@@ -98,12 +98,14 @@ class Job:
     def _plan(self, workers: Workers) -> tuple[list[range], list[slice]]:
         """Return the chunks of groups and the spans of rows. Each pair of them is a task."""
         n_rows, n_groups = self._n_rows, len(self.groups)
-        whole = [tally.needs_all_rows for tally in self._tally_types]
+        whole = any(tally.needs_all_rows for tally in self._tally_types)
         n_spans, n_chunks = 1, min(_MOST_TASKS, self._n_cells // self.algorithm.grain)
-        if self.algorithm.by_rows and not any(whole):
-            n_spans, n_chunks = 2 ** int(math.log2(min(max(n_rows // 512, 1), 16))), 1
-        elif self.algorithm.by_rows:  # each chunk walks the rows again
-            n_chunks = 4 if not all(whole) else 1 if workers.count == 1 else 2 * workers.count
+        if self.algorithm.by_rows:
+            # Each span has sums for all donors, and each chunk walks the rows again.
+            n_spans = 1 if whole else 2 ** int(math.log2(min(max(n_rows // 512, 1), 8)))
+            n_chunks = 1 if workers.count == 1 else math.ceil(2 * workers.count / n_spans)
+        elif self._by_terms:  # the kernel takes four groups at once
+            n_chunks = min(n_chunks, n_groups // 4)
         by_row = 8 * n_rows * (1 + self.per_row) * len(self.metrics)
         room = fitting(max(by_row * 1.5, self._held_bytes * self._repeats_at_once), 3)
         n_chunks = max(n_chunks, math.ceil(n_groups / room))

@@ -12,6 +12,7 @@ from permimp._common import Array, warn
 from permimp._data import Dataset, as_array, check_length
 from permimp._inference import pool_folds
 from permimp._model import Model, check_not_pairwise, is_frozen, is_pipeline, is_search, tags_of
+from permimp._options import is_integer
 from permimp._result import ImportanceResult
 from permimp._scoring.scorers import Scorer, accepts, resolve_scorers
 
@@ -81,15 +82,12 @@ def make_splits(cv: Any, estimator: Any, data: Dataset, params: dict[str, Any]) 
     if params.get("groups") is not None:
         check_length("groups", params["groups"], data.table.n_rows)
     tags, y = tags_of(estimator), None if data.y is None else as_array(data.y)
-    try:
-        splitter = check_cv(cv, y, classifier=bool(tags and tags.estimator_type == "classifier"))
-    except ValueError as error:
-        if isinstance(cv, str | float | int):
-            raise ValueError(
-                "cv must be None, a count of at least 2, a splitter or an iterable of splits, or "
-                f'for PermutationImportance "prefit" or "oob"; got {cv!r}.'
-            ) from error
-        raise
+    if np.isscalar(cv) and not (is_integer(cv) and cv >= 2):  # type: ignore[operator]
+        raise ValueError(
+            "cv must be None, a count of at least 2, a splitter or an iterable of splits, or "
+            f'for PermutationImportance "prefit" or "oob"; got {cv!r}.'
+        )
+    splitter = check_cv(cv, y, classifier=bool(tags and tags.estimator_type == "classifier"))
     everyone, splits = np.arange(data.table.n_rows), []
     name = f"cv={cv!r}" if cv is None or np.isscalar(cv) else f"cv ({type(cv).__name__})"
     for train, test in splitter.split(data.table.native, y, **params):

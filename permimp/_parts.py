@@ -32,23 +32,25 @@ class Parts:
         if study.model.classes is not None and as_array(study.data.y).size == n_rows:
             classes = factorize(as_array(study.data.y).ravel())
         counted = np.ones(n_rows, bool) if study.data.weights is None else study.data.weights > 0
-        n_units = units.max() + 1
-        fewest = min(len(np.unique(units[counted & (classes == c)])) for c in set(classes[counted]))
+        n_units, present = units.max() + 1, np.unique(classes[counted])
+        fewest = min(len(np.unique(units[counted & (classes == c)])) for c in present)
         swaps_blocks = isinstance(self._draws, Cycles) and self._draws.blocks is not None
-        count = min(_MOST_PARTS, fewest // (1 + swaps_blocks), counted.sum() // _LEAST_ROWS)
-        if count < 2:
-            raise ValueError(
-                f"intervals=True needs enough rows for two parts with every class in each, but "
-                f"there are {counted.sum()} rows, and the rarest class is in {fewest} of the rows "
-                "or of the sampler's units. Measure more rows, or use a metric that is a mean "
-                'over rows, such as "neg_log_loss".'
-            )
+        most = min(_MOST_PARTS, fewest // (1 + swaps_blocks), counted.sum() // _LEAST_ROWS)
         # A unit is filed under its rarest class.
         rarity = np.where(counted, np.bincount(classes)[classes] * n_rows + classes, n_rows**2 * 2)
         strata = np.full(n_units, rarity.max())
         np.minimum.at(strata, units, rarity)
         order = np.lexsort([np.random.RandomState(self._seed).permutation(n_units), strata])
-        return (np.argsort(order) % count)[units]
+        for count in range(most, 1, -1):
+            parts = (np.argsort(order) % count)[units]
+            if len(np.unique((classes * count + parts)[counted])) == count * len(present):
+                return parts
+        raise ValueError(
+            f"intervals=True needs enough rows for two parts with every class in each, but "
+            f"there are {counted.sum()} rows, and the rarest class is in {fewest} of the rows "
+            "or of the sampler's units. Measure more rows, or use a metric that is a mean "
+            'over rows, such as "neg_log_loss".'
+        )
 
     def spreads(self, chosen: Sequence[int], means: Array) -> list[Spread]:
         """Return the spread of the ``chosen`` metrics, whose importances are ``means``."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
 from permimp._algorithms import heads
-from permimp._algorithms.base import Subject, donors_of, tiles
+from permimp._algorithms.base import Subject, donors_of
 from permimp._algorithms.numbers import dense, finite_numbers, rounding_of
 from permimp._algorithms.structured import RAW, Structured
 from permimp._block import Block
@@ -30,6 +31,7 @@ class Network:
 
 class Layer(Structured):
     by_rows = True
+    in_threads = False  # its many short NumPy calls would queue for the GIL
 
     def __init__(self, subject: Subject, name: str, network: Network) -> None:
         super().__init__(subject)
@@ -63,18 +65,15 @@ class Layer(Structured):
         return np.column_stack([z, lengths]), np.vstack([weights, extra])
 
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
-        n_groups = fitting(8 * len(self._X) * (1 + max(map(len, groups))), 8)
-        for part, repeats in tiles(len(groups), donors.shape[1], min(64 * n_groups, 4096)):
-            for chunk in slices(part.stop - part.start, n_groups):
-                positions = np.arange(part.start, part.stop)[chunk]
-                inputs = [self._inputs(groups[group]) for group in positions]
-                drawn = donors_of(donors, positions)[:, repeats]
-                drawn = np.broadcast_to(drawn, (len(positions), *drawn.shape[1:]))
-                for span in slices(
-                    len(rows), fitting(drawn[..., 0].size * self._raw[0].nbytes, 32)
-                ):
-                    raw = self._shuffled(inputs, rows[span], drawn[..., span])
-                    yield Block(positions, repeats, span, {RAW: raw})
+        n_groups = min(32, fitting(8 * len(self._X) * (1 + max(map(len, groups))), 8))
+        n_rows = fitting(32 * min(donors.shape[1], 64) * self._raw[0].nbytes, 32)
+        for chunk in slices(len(groups), n_groups):
+            positions = np.arange(chunk.start, chunk.stop)
+            inputs = [self._inputs(columns) for columns in groups[chunk]]
+            drawn = np.broadcast_to(donors_of(donors, chunk), (len(inputs), *donors.shape[1:]))
+            for repeats, span in product(slices(donors.shape[1], 64), slices(len(rows), n_rows)):
+                raw = self._shuffled(inputs, rows[span], drawn[:, repeats, span])
+                yield Block(positions, repeats, span, {RAW: raw})
 
     def _shuffled(self, inputs: list[tuple[Array, Array]], rows: Array, donors: Array) -> Array:
         raw = np.empty(donors.shape + self._raw.shape[1:])

@@ -119,7 +119,7 @@ class Scoring:
             if wanted != "predict":
                 model.labels()
         responses = model.respond(wanted, outputs)
-        row_shape, width = outputs.shape[1:], responses[0].size
+        row_shape, width = outputs.shape[1:], responses[:1].size
 
         def prepare(block: Array) -> Array:
             lead = block.shape[: block.ndim - len(row_shape)]

@@ -29,7 +29,7 @@ class Target:
         if y.dtype == object and not isinstance(y.flat[0], str):
             y = np.array(y.tolist())  # numbers or booleans from a nullable column
         weights = np.ones(len(y)) if data.weights is None else data.weights / data.weights.mean()
-        return cls(y, weights, model.classes, response, responses[0].size)
+        return cls(y, weights, model.classes, response, responses[:1].size)
 
     def need(self, response: str, width: int | None = None) -> None:
         if self.response != response or self.width != (width or self.y.shape[1]):

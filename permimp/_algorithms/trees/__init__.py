@@ -63,9 +63,10 @@ class Trees(Structured):
             layer = [groups[position] for position in positions]
             for repeats in slices(donors.shape[1], LANES):
                 drawn = donors_of(donors, positions)[:, repeats]
-                n_trials = len(layer) * drawn.shape[1]
-                walk = self._walk_each if n_trials <= 4 else self._sweep
-                row_bytes = max(8 * n_trials * width, 4 * len(self._trees.values))
+                walk = self._walk_each if len(layer) * drawn.shape[1] <= 4 else self._sweep
+                # The spans must not depend on the groups, or a sum's order would on n_jobs.
+                n_columns = len(self._trees.values)
+                row_bytes = 8 * max(min(n_columns, most) * drawn.shape[1] * width, n_columns)
                 for span in slices(len(rows), max(16, 2 ** int(np.log2(fitting(row_bytes, 32))))):
                     sums = walk(layer, rows[span], drawn[..., span])
                     yield Block(positions, repeats, span, {RAW: np.moveaxis(sums, 0, -1)})

@@ -1,0 +1,128 @@
+"""Workers, progress and memory."""
+
+import os
+import tracemalloc
+
+import numpy as np
+import pytest
+from helpers import make_data
+from joblib import cpu_count, parallel_config
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import config_context
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.svm import SVC
+from threadpoolctl import threadpool_info
+
+from permimp import PermutationImportance, permutation_importance
+from permimp._parallel import Workers
+
+X, y = make_data("binary", n=2100)
+MODELS = {
+    "trees": RandomForestClassifier(5, random_state=0),
+    "linear": LogisticRegression(),
+    "kernel": SVC(),
+    "batched": LogisticRegression(),
+    "brute": LogisticRegression(),
+}
+
+
+@pytest.mark.parametrize("scoring", ["accuracy", "roc_auc", "neg_log_loss"])
+@pytest.mark.parametrize("algorithm", MODELS)
+def test_the_numbers_are_the_same_to_the_last_bit(algorithm, scoring):
+    scoring = (
+        ["accuracy", "f1"] if (algorithm, scoring) == ("kernel", "neg_log_loss") else [scoring]
+    )
+    model = MODELS[algorithm].fit(X[:200], y[:200])
+    options = {"scoring": scoring, "random_state": 0, "algorithm": algorithm}
+    serial = permutation_importance(model, X, y, **options)[scoring[0]]
+    assert np.ptp(serial.importances) > 0
+    for backend in ({}, {"backend": "threading"}, {"backend": "loky"}):
+        with parallel_config(**backend):
+            result = permutation_importance(model, X, y, n_jobs=2, **options)[scoring[0]]
+        assert_array_equal(result.importances, serial.importances)
+        assert_array_equal(result.standard_error, serial.standard_error)
+
+
+def test_folds_and_a_frame_that_joblib_maps():
+    pd = pytest.importorskip("pandas")
+    X, y = make_data(n=40000)
+    options = {"cv": 2, "n_repeats": 2, "random_state": 0, "algorithm": "brute"}
+    results = [
+        PermutationImportance(Ridge(), n_jobs=n, **options).fit(pd.DataFrame(X), y).result_
+        for n in (1, 2)
+    ]
+    assert_allclose(results[0].importances, results[1].importances, atol=1e-12)
+
+
+def test_an_error_in_a_worker_keeps_its_type():
+    parent = os.getpid()
+
+    def scorer(model, X, y):
+        return 1 / (os.getpid() == parent)
+
+    with pytest.raises(ZeroDivisionError):
+        permutation_importance(Ridge().fit(X, y), X, y, scoring=scorer, n_jobs=2)
+
+
+@pytest.mark.parametrize("threads", [False, True])
+def test_workers_share_the_cores(threads):
+    def most_threads(_):
+        return max(pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas")
+
+    assert max(Workers(2).map(most_threads, range(4), threads=threads)) <= max(1, cpu_count() // 2)
+
+
+@pytest.mark.parametrize("n_jobs", [1, 2])
+def test_progress(n_jobs, capsys):
+    model = Ridge().fit(X, y)
+    permutation_importance(model, X, y, n_jobs=n_jobs, algorithm="brute")
+    assert capsys.readouterr() == ("", "")
+    permutation_importance(model, X, y, n_jobs=n_jobs, algorithm="brute", verbose=1)
+    assert "100%" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("scoring", ["r2", "neg_root_mean_squared_error"])
+@pytest.mark.parametrize("algorithm", ["trees", "linear", "batched", "brute"])
+def test_working_memory_is_honoured(algorithm, scoring):
+    X, y = make_data(n=4000, p=10)
+    model = (RandomForestRegressor(2, max_depth=4) if algorithm == "trees" else Ridge()).fit(X, y)
+    options = {"scoring": scoring, "n_repeats": 100, "random_state": 0, "algorithm": algorithm}
+    expected = permutation_importance(model, X, y, **options)  # its outputs are 32 MB in all
+    with config_context(working_memory=4):
+        tracemalloc.start()
+        result = permutation_importance(model, X, y, **options)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 2 * X.nbytes + 4 * 2**20
+    assert_allclose(result.importances, expected.importances, atol=1e-12)
+    if scoring == "r2":
+        assert_allclose(result.standard_error, expected.standard_error, atol=1e-12)
+
+
+def test_dask_gets_the_model_once_per_worker(tmp_path):
+    distributed = pytest.importorskip("distributed")
+
+    class Counted(Ridge):
+        def __setstate__(self, state):
+            with open(tmp_path / str(os.getpid()), "a") as arrivals:
+                arrivals.write("x")
+            vars(self).update(state)
+
+    X, y = make_data(n=1100, p=24)
+    model, forest = Counted().fit(X, y), RandomForestRegressor(3).fit(X, y)
+    jobs = [(model, {"algorithm": "brute"}), (forest, {"algorithm": "trees"})]
+    settings = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **settings) as cluster,
+        distributed.Client(cluster),
+        parallel_config(backend="dask"),
+    ):
+        results = [permutation_importance(m, X, y, n_jobs=-1, random_state=0, **o) for m, o in jobs]
+    for result, (m, o) in zip(results, jobs, strict=True):
+        assert_allclose(
+            result.importances, permutation_importance(m, X, y, random_state=0, **o).importances
+        )
+    arrivals = {file.name: file.read_text() for file in tmp_path.iterdir()}
+    arrivals.pop(str(os.getpid()), None)
+    assert set(arrivals.values()) == {"x"}
