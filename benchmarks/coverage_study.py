@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 from common import print_header, print_row
 from joblib import Parallel, delayed
+from scipy import special
 from scipy.signal import lfilter
-from scipy.special import expit
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import Ridge
 from sklearn.metrics import get_scorer
@@ -52,12 +52,12 @@ class Setting:
         elif self.data in ("correlated", "quadratic"):  # the second column follows the third
             hidden = X[:, 2] if self.data == "correlated" else (X[:, 2] ** 2 - 1) / 1.41
             X[:, 1], noise = 0.8 * hidden + 0.6 * X[:, 1], noise + hidden
-        y = rng.rand(n) < expit(1.5 * X[:, 0]) if self.classifies else X[:, 0] + noise
+        y = rng.rand(n) < special.expit(1.5 * X[:, 0]) if self.classifies else X[:, 0] + noise
         return X, y * 1, rng.uniform(0.2, 2, n) if self.weighted else None
 
     def predict(self, X):
         sums = X[:, 0] + 0.3 * X[:, 1]
-        return expit(1.5 * sums) if self.classifies else sums
+        return special.expit(1.5 * sums) if self.classifies else sums
 
     def measure(self, seed, n_rows=None):
         X, y, weights = self.draw(np.random.RandomState(seed), n_rows or self.n_rows)

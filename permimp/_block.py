@@ -1,6 +1,6 @@
-"""What an algorithm hands to the scoring."""
+"""What an algorithm hands to the scoring: blocks of outputs, or the form of the model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,3 +45,13 @@ class Block:
         full[:] = unshuffled[self.rows]
         full.reshape(-1, *unshuffled.shape[1:])[self.cells] = outputs
         return full
+
+
+@dataclass(frozen=True)
+class Additive:
+    """A model whose outputs come from one sum, to which each group adds a term of its own."""
+
+    sums: Array
+    link: Callable[[str, Array], Array]  # from a method's name and sums to its outputs
+    plain: bool  # the outputs are the sums
+    step: float | None  # for a classifier, the sum above which it predicts its second class

@@ -16,8 +16,10 @@ from permimp._algorithms import Algorithm
 from permimp._common import Array, fitting, slices
 from permimp._draws import Draws
 from permimp._parallel import Workers
+from permimp._scoring.exact_tally import ExactTally
 from permimp._scoring.metric import Metric
-from permimp._scoring.tallies import Scope, Summary, Tally, tally_for
+from permimp._scoring.row_tally import RowTally
+from permimp._scoring.tallies import Scope, Summary, Tally, WholeTally
 
 _MOST_TASKS = 32
 _MOST_PREDICTIONS = 10**9
@@ -70,19 +72,22 @@ class Job:
 
     @property
     def _tally_types(self) -> list[type[Tally]]:
-        return [self.tally or tally_for(metric, self.draws) for metric in self.metrics]
+        by_row = ExactTally if self.draws is None else RowTally
+        return [self.tally or (by_row if metric.by_row else WholeTally) for metric in self.metrics]
 
     @property
     def _by_terms(self) -> bool:
         """Tell whether the tallies can skip the outputs, and work on an additive model's terms."""
-        if not self.algorithm.additive or self.rows is not None:
-            return False
-        if not all(t.takes_terms(m) for t, m in zip(self._tally_types, self.metrics, strict=True)):
+        additive, tallies = (
+            self.algorithm.additive,
+            zip(self._tally_types, self.metrics, strict=True),
+        )
+        if additive is None or not all(t.takes_terms(metric, additive) for t, metric in tallies):
             return False
         if self.draws is None:
-            return True
+            return additive.plain or self._n_cells > _WORTH_COMPILING
         plain = self.draws.shared and self.draws.units(0) is None and not self.per_row
-        return plain and self._compiled
+        return plain and self.rows is None and self._compiled
 
     @property
     def _held_bytes(self) -> int:
@@ -151,9 +156,9 @@ class Job:
                 blocks = algorithm.blocks(groups, rows, donors[..., span])
                 for tally in tallies:
                     tally.start(repeats, donors[..., span])
-            if terms is not None:
+            if terms is not None and algorithm.additive is not None:
                 for tally in tallies:
-                    tally.add_terms(terms)
+                    tally.add_terms(terms, algorithm.additive)
                 continue
             for block in blocks:
                 for tally in tallies:

@@ -10,7 +10,7 @@ from sklearn.model_selection import check_cv
 
 from permimp._common import Array, warn
 from permimp._data import Dataset, as_array, check_length
-from permimp._inference import pool_folds
+from permimp._inference import FEW_ROWS, FEW_ROWS_NOTE, pool_folds
 from permimp._model import Model, check_not_pairwise, is_frozen, is_pipeline, is_search, tags_of
 from permimp._options import is_integer
 from permimp._result import ImportanceResult
@@ -125,6 +125,8 @@ def join_folds(folds: Sequence[ImportanceResult], splits: Splits) -> ImportanceR
     if all(fold.standard_error is not None for fold in folds):
         errors, dofs = np.array([(fold.standard_error, fold._dof) for fold in folds]).swapaxes(0, 1)
         result.standard_error, result._dof = pool_folds(errors, dofs, splits)
+        if len(np.unique(np.concatenate([test for _, test in splits]))) >= FEW_ROWS:
+            result.notes = [note for note in result.notes if note != FEW_ROWS_NOTE]
         result.notes.append(
             "The folds share training rows, so the intervals are widened by a heuristic factor."
         )

@@ -9,6 +9,9 @@ from scipy import stats
 
 from permimp._common import Array, warn
 
+FEW_ROWS = 200
+FEW_ROWS_NOTE = f"With under {FEW_ROWS} rows, the intervals tend to be too narrow."
+
 
 @dataclass(frozen=True)
 class Spread:

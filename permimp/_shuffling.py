@@ -10,7 +10,7 @@ from permimp._algorithms import ALGORITHMS
 from permimp._common import Array, listing
 from permimp._draws import AllTurns, Cycles, Draws
 from permimp._engine import Job
-from permimp._inference import Spread
+from permimp._inference import FEW_ROWS, FEW_ROWS_NOTE, Spread
 from permimp._options import check_choice, check_count, check_size, count_samples
 from permimp._parts import Parts
 from permimp._result import ImportanceResult
@@ -21,7 +21,7 @@ from permimp._scoring.tallies import Summary
 from permimp._study import Bench, Study
 from permimp.samplers import Shuffle, _Sampler
 
-_LEAST_ROWS, _FEW_ROWS, _FEW_UNITS = 5, 200, 20
+_LEAST_ROWS, _FEW_UNITS = 5, 20
 _DOMINANT_SHARE = 0.5
 
 
@@ -160,8 +160,8 @@ def _shortage(draws: Draws, n_rows: int) -> str:
 
 def _cautions(spread: Spread, draws: Draws, names: list[str], n_rows: int) -> list[str]:
     notes, units = [], draws.units(0)
-    if n_rows < _FEW_ROWS:
-        notes.append(f"With under {_FEW_ROWS} rows, the intervals tend to be too narrow.")
+    if n_rows < FEW_ROWS:
+        notes.append(FEW_ROWS_NOTE)
     elif units is not None and units.max() + 1 < _FEW_UNITS:
         notes.append(f"With under {_FEW_UNITS} labels or blocks, the intervals are rough.")
     dominated: Array = np.flatnonzero(spread.top_share > _DOMINANT_SHARE)

@@ -343,6 +343,27 @@ def test_the_compiled_path_for_large_linear_jobs(scoring):
     assert not result.importances[7].any()
 
 
+@pytest.mark.parametrize(
+    ("model", "task", "scoring"),
+    [
+        (linear_model.LogisticRegression(), "binary", ["accuracy", "balanced_accuracy"]),
+        (linear_model.LogisticRegression(C=1e4), "binary", ["neg_log_loss", "neg_brier_score"]),
+        (linear_model.PoissonRegressor(), "positive", ["neg_mean_poisson_deviance", "r2"]),
+    ],
+)
+def test_large_exact_jobs_on_linear_models_skip_the_pairs(model, task, scoring):
+    X, y = make_data(task, n=1500)
+    X[:, 1], X[:, 3] = X[:, 1].round(), 1
+    model.fit(X, y)
+    X[:9, 0] *= 3  # far enough for the probabilities to be clipped
+    options = {"scoring": scoring, "n_repeats": "exact"}
+    results = assert_like_brute(model, X, y, "linear", sample_weight=X[:, 2] ** 2, **options)
+    assert not any(result.importances[3].any() for result in results.values())
+    X, y = make_data(task, n=40000)  # more pairs than any model is asked to predict
+    results = permutation_importance(model, X, y, feature_groups=[2], **options)
+    assert all(0 < result.standard_error[0] < 0.01 for result in results.values())
+
+
 def test_batched_predicts_each_changed_row_once():
     X, sizes = sparse.random(200, 30, 0.02, "csr", random_state=0, data_rvs=np.ones), []
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from permimp._block import Block
+from permimp._block import Additive, Block
 from permimp._common import Array, Declined, Outputs, fitting, slices
 from permimp._data import Move, Table
 from permimp._model import Model
@@ -66,7 +66,7 @@ class Algorithm(ABC):
     by_rows = False  # tasks should divide the rows rather than the groups
     in_threads = False  # the work releases the GIL and is safe to share
     cheap_pairs = False  # all pairs of row and donor cost far less than predicting them
-    additive = False  # ``terms`` applies
+    additive: Additive | None = None  # if set, ``terms`` applies
     grain = 1  # cells that make a task worth its overhead
     compiled = False  # it runs numba, so others may as well
     flaw: str | None = None  # "noise" or "mixing", if the model is not a function of each row

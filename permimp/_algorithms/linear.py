@@ -11,7 +11,7 @@ from permimp._algorithms.base import Algorithm, Subject, Unknown, donors_of, til
 from permimp._algorithms.layer import read_perceptron
 from permimp._algorithms.numbers import finite_numbers, rounding_of
 from permimp._algorithms.structured import RAW, Structured
-from permimp._block import Block
+from permimp._block import Additive, Block
 from permimp._common import Array, Declined, fitting, kind_of, slices
 
 _LINEAR_ELSEWHERE = ("sklearn.LinearSVC", "sklearn.LinearSVR", "sklearn.LinearDiscriminantAnalysis")
@@ -66,11 +66,13 @@ class Linear(Structured):
             size = largest * np.abs(self._weights).sum(axis=0).max() + np.abs(raw).max()
             doubt = 8 * rounding_of(coef, self._X) * size
         self._adopt(head, raw, doubt, (), snap=True)
-        self.additive = (
-            raw.shape[1] == 1
-            and all(head.links[method] is heads.identity for method in subject.methods)
-            and not head.margins
-        )
+        if raw.shape[1] == 1:
+            self.additive = Additive(
+                raw[:, 0],
+                lambda method, sums: self._link(method, sums[..., None]),
+                plain=head.links["predict"] is heads.identity,
+                step=min(doubt, 1e-12) if head.margins else None,  # rounding must not lift a 0
+            )
 
     def _terms(self, X: Any, groups: Sequence[Array]) -> Array:
         """Return each group's share of the sums, as sums × groups × rows.

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from permimp._algorithms import Subject, choose
-from permimp._block import Block
+from permimp._block import Additive, Block
 from permimp._common import Array
 from permimp._data import Dataset, resolve_groups
 from permimp._engine import Job
@@ -104,8 +104,8 @@ class _Curves(Tally):
             self.totals[f"curve {group}"] = np.zeros((kinds.max() + 1, metric.outputs[0].size))
 
     @classmethod
-    def takes_terms(cls, metric: Metric) -> bool:
-        return True
+    def takes_terms(cls, metric: Metric, additive: Additive) -> bool:
+        return additive.plain or metric.method == "decision_function"
 
     def add(self, block: Block) -> None:
         own, weights = self.metric.outputs[self.scope.span], self.weights[self.scope.span]
@@ -113,7 +113,7 @@ class _Curves(Tally):
         sums = np.einsum("kic,i->kc", change.reshape(*block.shape[1:], -1), weights[block.rows])
         self.totals[f"curve {block.groups[0]}"][block.repeats] += sums / len(self.weights)
 
-    def add_terms(self, terms: Array) -> None:
+    def add_terms(self, terms: Array, additive: Additive) -> None:
         self.totals["drops"][:, 0] = self._deviation(terms.T)
 
     def _deviation(self, values: Array) -> Array:

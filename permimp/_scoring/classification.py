@@ -17,7 +17,7 @@ def accuracy_score(target: Target) -> RowLoss:
         wrong = predicted != y[rows]
         return (wrong[..., 0] if y.shape[1] == 1 else wrong.any(axis=-1)).astype(float)
 
-    return RowLoss(loss, target.weights, best=1.0)
+    return RowLoss(loss, target.weights, best=1.0, form="labels")
 
 
 def balanced_accuracy_score(target: Target) -> RowLoss:

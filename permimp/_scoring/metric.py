@@ -60,6 +60,7 @@ class RowLoss:
     best: float = 0.0
     mass: Array | None = None  # by default, the weights
     square: tuple[Array, float] | None = None  # (y, c), if the loss is c * (response - y) ** 2
+    form: str = "smooth"  # or "labels" if it counts them, or "kinked"
     standalone: bool = True  # a row's loss and weight owe nothing to the other rows
 
     def __call__(self, responses: Array) -> Array:

@@ -57,11 +57,12 @@ def root_mean_squared_error(target: Target) -> Scores:
 
 
 def mean_absolute_error(target: Target) -> RowLoss:
-    return _mean_of(lambda y, p: np.abs(p - y), target)
+    return replace(_mean_of(lambda y, p: np.abs(p - y), target), form="kinked")
 
 
 def mean_absolute_percentage_error(target: Target) -> RowLoss:
-    return _mean_of(lambda y, p: np.abs(p - y) / np.maximum(np.abs(y), np.finfo(float).eps), target)
+    loss = _mean_of(lambda y, p: np.abs(p - y) / np.maximum(np.abs(y), np.finfo(float).eps), target)
+    return replace(loss, form="kinked")
 
 
 def mean_squared_log_error(target: Target) -> RowLoss:
