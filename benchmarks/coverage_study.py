@@ -124,10 +124,11 @@ def rates(setting, n_trials, n_jobs=1):
     return np.concatenate(outcomes).mean(axis=0)
 
 
-def main(n_trials):
-    def cell(setting, n_trials=n_trials):
-        return [f"{100 * rate:.1f}" for rate in rates(setting, n_trials, -1)]
+def cell(setting, n_trials):
+    return [f"{100 * rate:.1f}" for rate in rates(setting, n_trials, -1)]
 
+
+def usual_cases(n_trials):
     columns = {
         "400 normal": {},
         "400 skewed": {"data": "skewed"},
@@ -137,8 +138,12 @@ def main(n_trials):
     }
     print_header("Metric", *columns)
     for scoring, title in METRICS.items():
-        print_row(title, *(" / ".join(cell(Setting(scoring, **s))) for s in columns.values()))
+        print_row(
+            title, *(" / ".join(cell(Setting(scoring, **s), n_trials)) for s in columns.values())
+        )
 
+
+def hard_cases(n_trials):
     forest = RandomForestRegressor(10, min_samples_leaf=5, random_state=0)
     print_header("Case", "Coverage", "False positives")
     for title, setting in {
@@ -156,8 +161,9 @@ def main(n_trials):
         "Quadratic dependence, `Conditional`": Setting(data="quadratic", sampler="Conditional"),
     }.items():
         slow = isinstance(setting, Folds) or setting.sampler == "Conditional"
-        print_row(title, *cell(setting, n_trials // 2 if slow else n_trials))
+        print_row(title, *cell(setting, n_trials // 4 if slow else n_trials))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 2000)
+    for table in (usual_cases, hard_cases):
+        table(int(sys.argv[1]) if len(sys.argv) > 1 else 2000)

@@ -23,13 +23,13 @@ def out_of_bag():
 
 
 def dependence():
-    job = boosting()
+    job, options = boosting(), {"method": "brute", "grid_resolution": 20}
     permimp.partial_dependence_importance(job.model, job.X)
     result, own = timed(lambda: permimp.partial_dependence_importance(job.model, job.X))
     curves, peer = timed(
-        lambda: [partial_dependence(job.model, job.X, [j], method="brute") for j in range(100)]
+        lambda: [partial_dependence(job.model, job.X, [j], **options) for j in range(100)]
     )
-    # The peer has a grid of 100 points without the tails, so only a rough check is possible.
+    # The peer has a grid without the tails, so only a rough check is possible.
     on_grid = [
         np.interp(x, c.grid_values[0], c.average[0]).std()
         for x, c in zip(job.X.T, curves, strict=True)
@@ -37,7 +37,7 @@ def dependence():
     if np.abs(result.importances_mean - on_grid).max() > 0.1 * max(on_grid):
         sys.exit("The partial dependence differs from scikit-learn's")
     title = "Partial dependence, histogram boosting, 5,000 × 100"
-    return title, own, 'scikit-learn\'s `method="brute"`', peer
+    return title, own, 'scikit-learn, `"brute"`, 20 grid points', peer
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import numpy as np
 
 from permimp._algorithms import Algorithm
 from permimp._common import Array, fitting, slices
-from permimp._draws import Draws
+from permimp._draws import AllTurns, Draws
 from permimp._parallel import Workers
 from permimp._scoring.exact_tally import ExactTally
 from permimp._scoring.metric import Metric
@@ -45,7 +45,7 @@ class Job:
 
     def run(self, workers: Workers, cure: str = "") -> list[Summary]:
         """Return one summary per metric. ``cure`` ends the error about too many pairs."""
-        if self.draws is None:
+        if self.draws is None or isinstance(self.draws, AllTurns):
             self._check_pairs(cure)
         job = self if self.draws is None else replace(self, draws=self.draws.kept(self._n_rows))
         chunks, spans = self._plan(workers)
@@ -124,11 +124,12 @@ class Job:
                 "All pairs of row and donor have no meaning for this model, since its output for "
                 f"a row depends on the other rows. {cure}"
             )
-        n_rows = self._n_rows
-        free = self.algorithm.cheap_pairs or self._by_terms
-        if free or n_rows**2 * len(self.groups) <= _MOST_PREDICTIONS:
-            return
-        count = n_rows * sum(int(self.algorithm.kinds(group).max()) + 1 for group in self.groups)
+        count = self._n_cells
+        if self.draws is None and count > _MOST_PREDICTIONS:
+            if self.algorithm.cheap_pairs or self._by_terms:
+                return
+            kinds = (int(self.algorithm.kinds(group).max()) + 1 for group in self.groups)
+            count = self._n_rows * sum(kinds)
         if count > _MOST_PREDICTIONS:
             raise ValueError(
                 f"All pairs of row and donor would take {count:,} predictions, and the limit is "

@@ -54,6 +54,11 @@ def _model_has(name: str) -> Callable[["PermutationImportance"], bool]:
     return check
 
 
+def _from_fit(callee: str) -> MethodMapping:
+    mapping = MethodMapping().add(caller="fit", callee=callee)
+    return mapping.add(caller="fit_transform", callee=callee)
+
+
 class PermutationImportance(SelectorMixin, MetaEstimatorMixin, BaseEstimator):
     """Measure a model's permutation importances, and select features by them.
 
@@ -372,20 +377,19 @@ class PermutationImportance(SelectorMixin, MetaEstimatorMixin, BaseEstimator):
 
     def get_metadata_routing(self) -> MetadataRouter:
         """Route to the estimator, the scorer and the splitter."""
-        to_model = MethodMapping()
+        prefit = self._mode == "prefit"
+        model = unwrap(self.estimator) if prefit else self.estimator
+        to_model = MethodMapping() if prefit else _from_fit("fit")
         for method in ("predict", "predict_proba", "decision_function", "score"):
             to_model.add(caller=method, callee=method)
-        model = unwrap(self.estimator) if self._mode == "prefit" else self.estimator
-        if self._mode != "prefit":
-            to_model.add(caller="fit", callee="fit")
-        scorer = check_scoring(
-            model if self.scoring is None else None, self.scoring, allow_none=True
+        scored = model if self.scoring is None else None
+        scorer = check_scoring(scored, self.scoring, allow_none=True)
+        return (
+            MetadataRouter(owner=type(self).__name__)
+            .add(estimator=model, method_mapping=to_model)
+            .add(scorer=scorer, method_mapping=_from_fit("score"))
+            .add(splitter=self.cv, method_mapping=_from_fit("split"))
         )
-        router = MetadataRouter(owner=type(self).__name__)
-        router.add(estimator=model, method_mapping=to_model)
-        router.add(scorer=scorer, method_mapping=MethodMapping().add(caller="fit", callee="score"))
-        to_splitter = MethodMapping().add(caller="fit", callee="split")
-        return router.add(splitter=self.cv, method_mapping=to_splitter)
 
     def __sklearn_clone__(self) -> Self:
         twin = copy.copy(self)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from joblib import cpu_count, effective_n_jobs, parallel_config
+from joblib import cpu_count, effective_n_jobs, parallel_config, wrap_non_picklable_objects
 from sklearn.utils.parallel import Parallel, delayed
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 from permimp._options import check_count, is_integer
@@ -28,6 +28,12 @@ class _Shipment:
 def _work(shipment: _Shipment, task: Any) -> Any:
     with parallel_config(backend="sequential"):  # a model's own n_jobs must not add threads
         return shipment.function(task)
+
+
+def _at_most(n_threads: int) -> Any:
+    pools = ThreadpoolController()
+    above = [pool["filepath"] for pool in pools.info() if pool["num_threads"] > n_threads]
+    return pools.select(filepath=above).limit(limits=n_threads)
 
 
 @dataclass(frozen=True)
@@ -77,10 +83,9 @@ class Workers:
         }
         try:
             parallel = Parallel(return_as="generator", **options)
-        except ValueError:  # this backend returns everything at the end
-            parallel = Parallel(**options)
+        except ValueError:  # "multiprocessing" has neither generators nor cloudpickle
+            parallel, function = Parallel(**options), wrap_non_picklable_objects(function)
         shipment = _Shipment(function)
         # joblib limits the BLAS and OpenMP threads of processes, but not of threads.
-        share = max(1, cpu_count() // count)
-        with threadpool_limits(share) if threads else contextlib.nullcontext():
+        with _at_most(max(1, cpu_count() // count)) if threads else contextlib.nullcontext():
             yield from parallel(delayed(_work)(shipment, task) for task in tasks)

@@ -53,6 +53,17 @@ def test_penguins_through_a_column_transformer(penguins, frame, algorithm):
     assert snapshot(X) == before
 
 
+def test_a_rank_metric_keeps_the_fast_path_when_rows_repeat(penguins):
+    X, y = penguins
+    model = make_pipeline(
+        make_column_transformer((OneHotEncoder(), ["sex", "island", "year"])), LogisticRegression()
+    )
+    result = permutation_importance(
+        model.fit(X, y == "Adelie"), X, y == "Adelie", scoring="roc_auc"
+    )
+    assert result.algorithm == "pipeline+linear"
+
+
 def test_penguins_with_categories_and_gaps(penguins):
     X, y = penguins
     X = X.astype({"island": "category", "sex": "category"})
@@ -184,8 +195,8 @@ def test_a_column_transformer_may_find_its_columns_in_another_order(frame):
     steps = make_column_transformer((StandardScaler(), ["c0"]), ("passthrough", ["c1"]))
     model = make_pipeline(steps, Ridge()).fit(frame(named(values)), y)
     X = frame(dict(reversed(named(values).items())))
-    expected = permutation_importance(model, X, y, random_state=0, algorithm="brute")
-    assert_same(permutation_importance(model, X, y, random_state=0), expected)
+    assert_like_brute(model, X, y, "auto", expect="pipeline+linear")
+    assert_like_brute(model, X[["c1", "c0"]], y, "auto", expect="pipeline+linear")
 
 
 def test_a_model_that_writes_to_its_frame():

@@ -120,6 +120,12 @@ def test_the_model_gets_the_container_and_dtype(form):
     assert seen == {(type(X), X.dtype)}
 
 
+def test_batched_on_a_large_table_with_varied_and_repetitive_columns():
+    X, y = make_data(n=30000, p=9)
+    X[:, 1] = X[:, 1] > 1
+    assert_like_brute(Ridge().fit(X, y), X, y, "batched", feature_groups=[0, 1, [1, 8]])
+
+
 def test_sparse_duplicates_and_stored_zeros_are_left_alone():
     X = sparse.csr_matrix(([1.0, 2, 0, 4, 5, 6], [1, 1, 0, 1, 0, 0], [0, 2, 3, 5, 5, 6]), (5, 2))
     count = lambda X: np.diff(X.indptr) + X @ [1, 2]  # noqa: E731
@@ -196,10 +202,11 @@ def repairs(X):
     return X[:, 0] + X[:, 1]
 
 
+@pytest.mark.parametrize("n_rows", [120, 6000])  # a large copy is used again and again
 @pytest.mark.parametrize("algorithm", ["auto", "brute"])
 @pytest.mark.parametrize("model", [scribbles, locks, repairs, lambda X: X[:, 0]])
-def test_models_that_write_lock_or_return_a_view(model, algorithm):
-    X, y = make_data(p=3)
+def test_models_that_write_lock_or_return_a_view(model, algorithm, n_rows):
+    X, y = make_data(n=n_rows, p=3)
     X[:, 2] = X[:, 0] + 0.1
     before = X.copy()
     result = permutation_importance(model, X, y, scoring="r2", random_state=0, algorithm=algorithm)

@@ -55,6 +55,13 @@ def test_folds_and_a_frame_that_joblib_maps():
     assert_allclose(results[0].importances, results[1].importances, atol=1e-12)
 
 
+def test_the_multiprocessing_backend():
+    model, options = Ridge().fit(X, y), {"algorithm": "brute", "random_state": 0}
+    with parallel_config(backend="multiprocessing"):
+        result = permutation_importance(model, X, y, n_jobs=2, **options)
+    assert_allclose(result.importances, permutation_importance(model, X, y, **options).importances)
+
+
 def test_an_error_in_a_worker_keeps_its_type():
     parent = os.getpid()
 

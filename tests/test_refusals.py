@@ -116,6 +116,9 @@ def test_too_many_pairs():
     X, y = make_data(n=20000)
     with pytest.raises(ValueError, match="2,000,000,000 predictions.*n_repeats.*max_samples"):
         permutation_importance(lambda X: X[:, 0], X, y, scoring="r2", n_repeats="exact")
+    halves = samplers.Within(y > 0)
+    with pytest.raises(ValueError, match="predictions.*n_repeats"):
+        permutation_importance(Ridge().fit(X, y), X, y, n_repeats="exact", sampler=halves)
     rounded = permutation_importance(
         lambda X: X[:, 0], X.round(), y, scoring="r2", n_repeats="exact"
     )

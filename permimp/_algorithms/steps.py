@@ -55,13 +55,22 @@ def split_pipeline(model: Any, table: Table) -> Split:
     done: list[Any] = []
     strangers: list[Any] = []
     while len(steps) > 1 and (table.is_matrix or table.n_columns == 1):
-        traced = _trace(steps[0], sources, strangers)
+        traced = _trace(steps[0], _as_fitted(steps[0], table, sources), strangers)
         if traced is None:
             break
         done.append(steps.pop(0))
         table = as_table(done[-1].transform(table.native))
         sources = np.broadcast_to(traced, table.n_columns)
     return Split(done, chain(steps), table, sources, strangers)
+
+
+def _as_fitted(step: Any, table: Table, sources: Array) -> Array:
+    """A ColumnTransformer finds named columns wherever they now are."""
+    names = getattr(step, "feature_names_in_", None)
+    if kind_of(step) != "sklearn.ColumnTransformer" or names is None or table.labels is None:
+        return sources
+    by_name = dict(zip(table.names, sources, strict=True))
+    return np.array([by_name.get(name, 0) for name in names])  # it refuses if one is needed
 
 
 def flatten(model: Any) -> list[Any]:
@@ -81,7 +90,7 @@ def chain(steps: list[Any]) -> Any:
 def _trace(step: Any, sources: Array, strangers: list[Any]) -> Array | None:
     """Follow ``sources`` through a step. One value stands for all outputs, and None for mixing."""
     kind = kind_of(step)
-    if (sources == sources[0]).all():
+    if kind != "sklearn.ColumnTransformer" and (sources == sources[0]).all():
         if kind not in _ONE_TO_ONE and kind != "sklearn.OneHotEncoder":
             strangers.append(step)
         return sources[:1]

@@ -72,16 +72,20 @@ class Structured(Algorithm):
             if not agree(ours[sure], outputs[sure], 1e-4 if rough else 1e-8):
                 raise Declined(f"its outputs differ from the model's own {method}")
             if subject.ranked and method in subject.methods and method not in head.margins:
-                self._check_order(ours, outputs)
+                self._check_order(ours, outputs, snap)
 
         everyone = np.arange(len(raw))
         self.unshuffled = self._finish(raw, lambda at: [Move(everyone[:0], at, at)])
 
-    def _check_order(self, ours: Array, theirs: Array) -> None:
-        """Outputs can be so close that only the model's own rounding decides their order."""
+    def _check_order(self, ours: Array, theirs: Array, blurred: bool) -> None:
+        """Outputs can be so close that only the model's own rounding decides their order.
+
+        A ``blurred`` model uses BLAS, whose last bits depend on a row's place and mean nothing.
+        """
+        blur = 16 * np.spacing(np.abs(theirs).max()) if blurred else 0
         last = (outputs.reshape(len(outputs), -1)[-512:, -1] for outputs in (ours, theirs))
-        mine, its = (np.sign(values[:, None] - values) for values in last)
-        if np.mean(mine != its) > _MOST_DISORDER:
+        mine, its = (values[:, None] > values + blur for values in last)
+        if 2 * np.mean(mine != its) > _MOST_DISORDER:
             reason = "the order of the model's outputs rests on its own rounding"
             if not self.subject.insisted:
                 raise Declined(reason)

@@ -54,7 +54,8 @@ class ArrayTable(Table):
 
     def workbench(self, rows: Array) -> Workbench:
         plain = type(self.native) is np.ndarray and self.native.dtype.kind in "fiub"
-        return _OneCopy(self, rows) if plain else Workbench(self, rows)
+        large = len(rows) * self.row_bytes > 2**17
+        return _OneCopy(self, rows) if plain and large else Workbench(self, rows)
 
 
 class _OneCopy(Workbench):

@@ -72,7 +72,8 @@ class Scoring:
     @property
     def ranks(self) -> bool:
         """Tell whether a metric may depend on the order of the outputs."""
-        return any(not may_be_row_mean(s) and not s.name.endswith("_error") for s in self.scorers)
+        others = [scorer for scorer in self.scorers if not may_be_row_mean(scorer)]
+        return any(_family(scorer) not in ("regression", "classification") for scorer in others)
 
     def _on(self, rows: Array | None) -> Dataset:
         whole = rows is None or len(rows) == self.data.table.n_rows
@@ -144,6 +145,12 @@ def _key(scorer: Scorer) -> str:
     return f"scorer {scorer.name}"
 
 
+def _family(scorer: Scorer) -> str:
+    """Name the part of ``sklearn.metrics`` that a scorer's metric is from."""
+    module = getattr(scorer.recipe and scorer.recipe.metric, "__module__", None) or ""
+    return module.partition("sklearn.metrics._")[2]
+
+
 def _is_score(build: Callable[..., Any]) -> bool:
     return build.__name__.endswith("_score")
 
@@ -151,7 +158,7 @@ def _is_score(build: Callable[..., Any]) -> bool:
 def _wants_labels(scorer: Scorer, outputs: Array, data: Dataset) -> bool:
     """Tell whether a function gave probabilities to a metric that counts predicted classes."""
     assert scorer.recipe is not None
-    counts = getattr(scorer.recipe.metric, "__module__", "") == "sklearn.metrics._classification"
+    counts = _family(scorer) == "classification"
     if not counts or outputs.dtype.kind != "f" or as_array(data.y).size != len(outputs):
         return False
     fractions = bool(((outputs > 0) & (outputs < 1)).any())
