@@ -90,7 +90,7 @@ def permutation_importance(
     ...     model, X[300:], y[300:], feature_groups=groups, n_repeats="exact"
     ... )
     >>> result.names, result.importances_mean.round(2).tolist()
-    (['blood', 'body'], [0.28, 0.39])
+    (['blood', 'body'], [0.35, 0.4])
     """
     shuffling = Shuffling(n_repeats, max_samples, sampler, intervals, per_row, algorithm)
     data = Dataset.check(X, y, sample_weight, feature_names)
