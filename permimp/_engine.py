@@ -78,10 +78,8 @@ class Job:
     @property
     def _by_terms(self) -> bool:
         """Tell whether the tallies can skip the outputs, and work on an additive model's terms."""
-        additive, tallies = (
-            self.algorithm.additive,
-            zip(self._tally_types, self.metrics, strict=True),
-        )
+        additive = self.algorithm.additive
+        tallies = zip(self._tally_types, self.metrics, strict=True)
         if additive is None or not all(t.takes_terms(metric, additive) for t, metric in tallies):
             return False
         if self.draws is None:

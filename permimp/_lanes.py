@@ -1,8 +1,7 @@
 """Operations on several numbers at once, for the kernels.
 
 numba cannot turn a comparison into a bit mask, nor vectorise short loops, so these are written in
-LLVM's portable vector types.
-LLVM picks the instructions that the processor has.
+LLVM's portable vector types. LLVM picks the instructions that the processor has.
 """
 
 from typing import Any

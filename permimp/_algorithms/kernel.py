@@ -1,4 +1,4 @@
-"""Kernel machines, read as a layer with one hidden unit per support vector."""
+"""Kernel machines. All but RBF are a layer with one hidden unit per support vector."""
 
 from collections.abc import Callable
 from itertools import combinations
@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 
 from permimp._algorithms import heads
-from permimp._algorithms.base import Subject, Unknown
+from permimp._algorithms.base import Algorithm, Subject, Unknown
 from permimp._algorithms.layer import Layer, Network
 from permimp._algorithms.numbers import dense, rounding_of
+from permimp._algorithms.radial import Radial
 from permimp._common import Array, Declined, kind_of
 
 _CLASSIFIERS = ("sklearn.SVC", "sklearn.NuSVC")
 _REGRESSORS = ("sklearn.SVR", "sklearn.NuSVR")
 
 
-def kernel(subject: Subject) -> Layer:
+def kernel(subject: Subject) -> Algorithm:
     model, head = subject.model.core, heads.regression_head()
     if kind_of(model) == "sklearn.KernelRidge":
         vectors, gamma = dense(model.X_fit_), model.gamma
@@ -32,18 +33,15 @@ def kernel(subject: Subject) -> Layer:
     else:
         raise Unknown("the model is not one of scikit-learn's kernel machines")
 
+    if model.kernel == "rbf":
+        return Radial(subject, vectors, gamma, duals, intercept, head)
     rounding, vectors = rounding_of(vectors), vectors.astype(float)
     activate = _activation(model)
 
     def rest(hidden: Array) -> Array:
         return activate(hidden) @ duals + intercept
 
-    if model.kernel == "rbf":  # centring keeps the expanded squares small
-        centre = vectors.mean(axis=0)
-        vectors -= centre
-        bias = -gamma * np.square(vectors).sum(axis=1)
-        network = Network(2 * gamma * vectors.T.copy(), bias, rest, head, rounding, centre, -gamma)
-    elif model.kernel == "linear":
+    if model.kernel == "linear":
         weights = vectors.T @ duals
         network = Network(weights, np.asarray(intercept), heads.identity, head, rounding)
     else:
@@ -54,10 +52,9 @@ def kernel(subject: Subject) -> Layer:
 def _activation(model: Any) -> Callable[[Array], Array]:
     if model.kernel in ("poly", "polynomial"):
         return lambda hidden: _power(hidden, model.degree)
-    if model.kernel not in ("rbf", "sigmoid", "linear"):
+    if model.kernel not in ("sigmoid", "linear"):
         raise Declined(f"it does not know kernel={model.kernel!r}")
-    function = np.exp if model.kernel == "rbf" else np.tanh
-    return lambda hidden: function(hidden, out=hidden)
+    return lambda hidden: np.tanh(hidden, out=hidden)
 
 
 def _power(base: Array, degree: float) -> Array:

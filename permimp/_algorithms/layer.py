@@ -18,15 +18,13 @@ _CACHE_BYTES = 2**19  # of hidden values at a time
 
 @dataclass(frozen=True)
 class Network:
-    """``raw = rest(z @ weights + bias + curvature * (z ** 2).sum())``, with ``z = x - centre``."""
+    """``raw = rest(x @ weights + bias)``."""
 
     weights: Array
     bias: Array
     rest: Callable[[Array], Array]  # may overwrite its argument
     head: heads.Head
     rounding: float
-    centre: Array | float = 0.0
-    curvature: float = 0.0
 
 
 class Layer(Structured):
@@ -47,22 +45,12 @@ class Layer(Structured):
         return max(16, _CACHE_BYTES // self._network.weights[0].nbytes)
 
     def _hidden(self, rows: Array | slice) -> Array:
-        network = self._network
-        z = np.subtract(self._X[rows], network.centre, dtype=float)
-        hidden = z @ network.weights + network.bias
-        if network.curvature:
-            hidden += network.curvature * np.square(z).sum(axis=1, keepdims=True)
-        return hidden
+        return self._X[rows] @ self._network.weights + self._network.bias
 
     def _inputs(self, columns: Array) -> tuple[Array, Array]:
-        """Return a group's values and weights. Its squared length is one more input."""
-        network = self._network
-        z = self._X[:, columns] - np.broadcast_to(network.centre, self._X.shape[1])[columns]
-        weights = network.weights[columns]
-        # With one input, the product below would miss BLAS; so the extra one is always there.
-        lengths = np.square(z).sum(axis=1) if network.curvature else np.zeros(len(z))
-        extra = np.full(weights.shape[1], network.curvature)
-        return np.column_stack([z, lengths]), np.vstack([weights, extra])
+        """Return a group's values and weights, padded: a product over one input would miss BLAS."""
+        values = np.pad(self._X[:, columns].astype(float), [(0, 0), (0, 1)])
+        return values, np.pad(self._network.weights[columns], [(0, 1), (0, 0)])
 
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         n_groups = min(32, fitting(8 * len(self._X) * (1 + max(map(len, groups))), 8))

@@ -26,9 +26,8 @@ def tree_values(
         for j, known in levels.items():
             column, position = table.column(j), {level: k for k, level in enumerate(known)}
             _, firsts, codes = np.unique(factorize(column), return_index=True, return_inverse=True)
-            values[:, j] = np.array([position.get(v, np.nan) for v in column[firsts].tolist()])[
-                codes
-            ]
+            found = np.array([position.get(level, np.nan) for level in column[firsts].tolist()])
+            values[:, j] = found[codes]
         return values
     X = table.numeric()
     with np.errstate(over="ignore"):

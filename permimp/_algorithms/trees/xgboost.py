@@ -51,9 +51,7 @@ def read(model: Any, table: Table) -> Ensemble:
     return Ensemble(
         values=_values(model, table, forest, np.unique(column[listed])),
         sizes=sizes,
-        column=np.where(
-            left < 0, 0, column.clip(max=table.n_columns - 1)
-        ),  # pruned nodes have none
+        column=np.where(left < 0, 0, column.clip(max=table.n_columns - 1)),  # none if pruned
         threshold=np.nextafter(condition, np.float32(-np.inf)),  # left means strictly below
         left=left,
         right=right,

@@ -1,0 +1,93 @@
+"""RBF kernels: each value is a product, of one factor from the row and one from its donor."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from permimp._algorithms.base import Subject, donors_of, tiles
+from permimp._algorithms.heads import Head
+from permimp._algorithms.numbers import dense, finite_numbers, rounding_of
+from permimp._algorithms.structured import RAW, Structured
+from permimp._block import Block
+from permimp._common import Array, fitting, slices
+
+_CACHE_BYTES = 2**19  # of kernel values at a time
+
+
+class Radial(Structured):
+    """``raw = exp(-gamma * squared distances to the vectors) @ duals + intercept``.
+
+    A group costs two exponentials per row and vector, however many repeats there are.
+    """
+
+    name = "kernel"
+    in_threads = False  # its many short NumPy calls would queue for the GIL
+    grain = 2**12
+
+    def __init__(
+        self,
+        subject: Subject,
+        vectors: Array,
+        gamma: float,
+        duals: Array,
+        intercept: Array | float,
+        head: Head,
+    ) -> None:
+        super().__init__(subject)
+        centre = vectors.mean(axis=0, dtype=float)  # keeps the expanded squares small
+        self._X = (dense(finite_numbers(subject.table)) - centre) * np.sqrt(gamma)
+        self._vectors = (vectors - centre) * np.sqrt(gamma)
+        self._duals, self._intercept = np.ascontiguousarray(duals, dtype=float), intercept
+        left, right = _factors(self._X, self._vectors)
+        parts = slices(len(left), max(16, _CACHE_BYTES // right[:, 0].nbytes))
+        raw = np.concatenate([np.exp(left[part] @ right.T) @ duals for part in parts]) + intercept
+        doubt = 2**10 * rounding_of(vectors) * max(1, np.abs(raw).max())
+        self._adopt(head, raw, doubt, (), snap=True)
+
+    def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        n_trials = fitting(len(rows) * (8 + self._raw[0].nbytes), 16)
+        n_factors = 2 + max(map(len, groups))
+        n_groups = fitting(16 * (len(self._X) + len(self._vectors)) * n_factors, 8)
+        for part, repeats in tiles(len(groups), donors.shape[1], n_trials):
+            for chunk in slices(part.stop - part.start, n_groups):
+                positions = np.arange(part.start, part.stop)[chunk]
+                drawn = donors_of(donors, positions)[:, repeats]
+                raw = self._shuffled([groups[k] for k in positions], rows, drawn)
+                yield Block(positions, repeats, slice(0, len(rows)), {RAW: raw})
+
+    def _shuffled(self, groups: list[Array], rows: Array, donors: Array) -> Array:
+        X, vectors = self._X, self._vectors
+        shape = len(groups), *donors.shape[1:]
+        needed = np.zeros(len(X), dtype=bool)
+        needed[rows] = needed[donors] = True
+        place = np.cumsum(needed) - 1
+        own, drawn = place[rows], np.broadcast_to(place[donors], shape)
+        left, right = _factors(X[rows], vectors)
+        factors = [_factors(X[:, columns][needed], vectors[:, columns]) for columns in groups]
+
+        raw = np.full(shape + self._raw.shape[1:], self._intercept, dtype=float)
+        row_bytes = 8 * np.count_nonzero(needed)
+        width = min(max(16, _CACHE_BYTES // row_bytes), fitting(row_bytes, 16))
+        for part in slices(len(vectors), width):
+            whole = left @ right[part].T
+            for (values, weights), given, sums in zip(factors, drawn, raw, strict=True):
+                inside = values @ weights[part].T
+                kept = np.exp(whole - inside.take(own, axis=0))
+                np.exp(inside, out=inside)
+                for repeat, total in zip(given, sums, strict=True):
+                    product = inside.take(repeat, axis=0)
+                    product *= kept
+                    total += product @ self._duals[part]
+
+        for (values, _), given, sums in zip(factors, drawn, raw, strict=True):
+            for repeat, total in zip(given, sums, strict=True):
+                same = (values[repeat] == values[own]).all(axis=1)
+                total[same] = self._raw[rows[same]]  # to the last bit
+        return raw
+
+
+def _factors(points: Array, vectors: Array) -> tuple[Array, Array]:
+    """Return two matrices, so that ``left @ right.T`` is minus the squared distances."""
+    left = np.column_stack([points, np.square(points).sum(axis=1), np.ones(len(points))])
+    right = np.column_stack([2 * vectors, -np.ones(len(vectors)), -np.square(vectors).sum(axis=1)])
+    return left, right
