@@ -22,14 +22,14 @@ from permimp import permutation_importance
 def workers():
     print_header("Job", "Algorithm", "One worker", "Two workers", "Gain")
     X, y = wide(30000)
-    X_narrow, y_narrow = narrow(12000)
+    X_narrow, y_narrow = narrow(16000)
     for title, model, data in [
         (
             "Forest, 20,000 × 100",
             RandomForestRegressor(100, max_features="sqrt", random_state=0),
             (X, y, 20000),
         ),
-        ("RBF SVC, 6,000 × 10", SVC(), (X_narrow, y_narrow, 6000)),
+        ("RBF SVC, 8,000 × 10", SVC(), (X_narrow, y_narrow, 8000)),
         ("Nearest neighbours, 2,000 × 10", KNeighborsClassifier(), (X_narrow, y_narrow, 2000)),
     ]:
         order = np.random.RandomState(0).permutation(len(data[0]))

@@ -1,7 +1,6 @@
 """Running tasks with joblib, behind one progress bar."""
 
 import contextlib
-import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -53,6 +52,11 @@ class Workers:
         return effective_n_jobs(self.n_jobs)
 
     @property
+    def local_count(self) -> int:
+        """How many threads this process may use, when the workers may be on other machines."""
+        return min(self.count, cpu_count()) if self.count > 1 else 1
+
+    @property
     def quiet(self) -> "Workers":
         """The same workers, for work inside a loop that shows the progress itself."""
         return Workers(self.n_jobs)
@@ -79,7 +83,7 @@ class Workers:
         options = {
             "n_jobs": self.n_jobs,
             "prefer": "threads" if threads else None,
-            "batch_size": 1 if threads else math.ceil(len(tasks) / (4 * count)),
+            "batch_size": 1 if threads else max(1, len(tasks) // (4 * count)),
         }
         try:
             parallel = Parallel(return_as="generator", **options)

@@ -60,9 +60,9 @@ class Bench:
     def __init__(self, study: Study, n_trials: float, algorithm: str = "auto") -> None:
         self.study, table = study, study.data.table
         self.scoring = scoring = Scoring(study.scorers, study.model, study.data)
-        n_cells = n_trials * table.n_rows
+        n_cells, n_threads = n_trials * table.n_rows, study.workers.local_count
         subject = Subject(
-            study.model, table, scoring.methods, scoring.opaque, n_cells, scoring.ranks
+            study.model, table, scoring.methods, scoring.opaque, n_cells, scoring.ranks, n_threads
         )
         self.algorithm = choose(subject, algorithm)
         self.metrics = check_baselines(scoring.bind(self.algorithm.unshuffled))

@@ -27,6 +27,7 @@ class Subject:
     opaque: Mapping[str, Callable[[Any, Array], Array]] = field(default_factory=dict)
     n_cells: float = np.inf  # rows × groups × repeats of the whole job
     ranked: bool = False  # the order of the outputs matters, and so do their ties
+    n_threads: int = 1  # for the work that comes before the tasks
     insisted: bool = False  # the caller named the algorithm
 
     def predict(self, moves: Sequence[Move], methods: Sequence[str] | None = None) -> Outputs:

@@ -1,7 +1,8 @@
 """Tree ensembles: one walk of each row's path serves every group and donor."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ class Trees(Structured):
             raise Declined("the job is too small to wait for the compiler")
         self._trees = pack(ensemble)
         self._place = np.argsort(ensemble.sources) if ensemble.sources is not None else None
-        raw = self._sums(self._trees.values).T
+        raw = self._sums(self._trees.values, subject.n_threads).T
         self._adopt(ensemble.head, raw, self._trees.doubt, _odd_rows(ensemble))
 
     @property
@@ -49,11 +50,18 @@ class Trees(Structured):
     def _columns(self, columns: Array) -> Array:
         return columns if self._place is None else self._place[columns]
 
-    def _sums(self, values: Array) -> Array:
+    def _sums(self, values: Array, n_threads: int = 1) -> Array:
         from permimp._algorithms.trees.kernels import add_own_leaves
 
-        sums = np.repeat(self._trees.base[:, None], values.shape[1], axis=1)
-        add_own_leaves(values, self._trees.splits, *self._arguments, sums)
+        n_rows = values.shape[1]
+        sums = np.repeat(self._trees.base[:, None], n_rows, axis=1)
+        add = partial(add_own_leaves, values, self._trees.splits, *self._arguments, sums)
+        if n_threads == 1:
+            add(0, n_rows)
+            return sums
+        edges = np.linspace(0, n_rows, n_threads + 1).astype(int).tolist()
+        with ThreadPoolExecutor(n_threads) as pool:
+            list(pool.map(add, edges[:-1], edges[1:]))
         return sums
 
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:

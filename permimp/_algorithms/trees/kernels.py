@@ -35,12 +35,14 @@ def add_own_leaves(
     first_sum: Array,
     leaf_width: int,
     sums: Array,
+    first: int,
+    stop: int,
 ) -> None:
-    """Add each row's leaves to ``sums``, which is sums × rows."""
-    thresholds, n_rows = splits.view(np.float32), values.shape[1]
+    """Add the leaves of the rows from ``first`` to ``stop`` to ``sums``, which is sums × rows."""
+    thresholds = splits.view(np.float32)
     walk, own = np.empty(1024, U), np.empty(1024, np.uint32)
-    for start in range(0, n_rows, len(walk)):
-        size = min(len(walk), n_rows - start)
+    for start in range(first, stop, len(walk)):
+        size = min(len(walk), stop - start)
         for tree in range(len(roots)):
             count = _start_walk(walk, own, roots[tree], size)
             while count:
