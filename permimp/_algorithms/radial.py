@@ -66,7 +66,7 @@ class Radial(Structured):
         factors = [_factors(X[:, columns][needed], vectors[:, columns]) for columns in groups]
 
         raw = np.full(shape + self._raw.shape[1:], self._intercept, dtype=float)
-        row_bytes = 8 * np.count_nonzero(needed)
+        row_bytes = 8 * int(needed.sum())
         width = min(max(16, _CACHE_BYTES // row_bytes), fitting(row_bytes, 16))
         for part in slices(len(vectors), width):
             whole = left @ right[part].T
