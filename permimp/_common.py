@@ -14,6 +14,7 @@ Outputs: TypeAlias = dict[str, Array]  # by the name of the model's method
 
 
 LANES = 16  # numbers that a kernel handles at once
+LINE = 8  # float64 values in a cache line
 
 
 class Declined(Exception):

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from permimp._algorithms import Algorithm
-from permimp._common import Array, fitting, slices
+from permimp._common import LINE, Array, fitting, slices
 from permimp._draws import AllTurns, Draws
 from permimp._parallel import Workers
 from permimp._scoring.exact_tally import ExactTally
@@ -85,7 +85,8 @@ class Job:
         if self.draws is None:
             return additive.plain or self._n_cells > _WORTH_COMPILING
         plain = self.draws.shared and self.draws.units(0) is None and not self.per_row
-        return plain and self.rows is None and self._compiled
+        has_room = self._n_rows <= fitting(2 * 8 * LINE, 2)
+        return plain and has_room and self.rows is None and self._compiled
 
     @property
     def _held_bytes(self) -> int:
@@ -107,12 +108,12 @@ class Job:
             # Each span has sums for all donors, and each chunk walks the rows again.
             n_spans = 1 if whole else 2 ** int(math.log2(min(max(n_rows // 512, 1), 8)))
             n_chunks = 1 if workers.count == 1 else math.ceil(2 * workers.count / n_spans)
-        elif self._by_terms:  # the kernel takes four groups at once
-            n_chunks = min(n_chunks, n_groups // 4)
         by_row = 8 * n_rows * (1 + self.per_row) * len(self.metrics)
         room = fitting(max(by_row * 1.5, self._held_bytes * self._repeats_at_once), 3)
-        n_chunks = max(n_chunks, math.ceil(n_groups / room))
-        chunks = slices(n_groups, math.ceil(n_groups / n_chunks))
+        size = math.ceil(n_groups / max(n_chunks, math.ceil(n_groups / room)))
+        if self._by_terms:  # the kernel takes so many groups at once
+            size = min(LINE * math.ceil(size / LINE), room)
+        chunks = slices(n_groups, size)
         spans = slices(n_rows, math.ceil(n_rows / n_spans))
         return [range(chunk.start, chunk.stop) for chunk in chunks], list(spans)
 

@@ -8,10 +8,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import extending, types
+from numba.core import cgutils
 
-from permimp._common import LANES
-
-FEW_LANES = 4  # of float64, so that two such vectors share a cache line
+from permimp._common import LANES, LINE
 
 intrinsic: Any = extending.intrinsic  # callers leave out the first argument
 
@@ -58,24 +57,40 @@ def add_to_lanes(typing: Any, array: Any, start: Any, mask: Any, amount: Any) ->
 
 
 @intrinsic
-def add_squared_rise(
-    typing: Any, cells: Any, places: Any, twice_error: Any, weight: Any, mass: Any
+def add_squared_rises_of_row(
+    typing: Any, cells: Any, places: Any, donors: Any, twice_error: Any, weight: Any, mass: Any
 ) -> Any:
-    """Add up the weighted rise in a row's squared error, for ``FEW_LANES`` groups side by side.
+    """Add up one row's weighted rises in squared error, for ``LINE`` groups side by side.
 
-    ``places`` are offsets into ``cells``: those of the row's and the donor's terms, and those of
-    five sums. The rise is added to three, then its square, then its product with the mass.
+    ``cells`` is a list of pairs of lines, laid out as ``add_squared_rises`` says. ``places`` are
+    the positions in it of the row, of the first repeat and of the last pair.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        offsets = [builder.extract_value(args[1], k) for k in range(7)]
-        array = context, builder, signature.args[0], args[0]
-        own, given, *sums = (_lanes_at(*array, offset, FEW_LANES) for offset in offsets)
-        twice_error, weight, mass = (_in_every_lane(builder, v, FEW_LANES) for v in args[2:])
-        change = builder.fsub(builder.load(given, align=8), builder.load(own, align=8))
-        rise = builder.fmul(builder.fmul(weight, change), builder.fadd(change, twice_error))
-        amounts = rise, rise, rise, builder.fmul(rise, rise), builder.fmul(rise, mass)
-        for total, amount in zip(sums, amounts, strict=True):
+        def line(pair: Any, second: int = 0) -> Any:
+            index = builder.add(builder.mul(pair, pair.type(2 * LINE)), pair.type(second * LINE))
+            return _lanes_at(context, builder, signature.args[0], args[0], index, LINE)
+
+        def add(total: Any, amount: Any) -> None:
             builder.store(builder.fadd(builder.load(total, align=8), amount), total, align=8)
 
-    return types.void(cells, places, types.float64, types.float64, types.float64), generate
+        row, first, last = (builder.extract_value(args[1], k) for k in range(3))
+        drawn = context.make_array(signature.args[2])(context, builder, args[2])
+        twice_error, weight, mass = (_in_every_lane(builder, v, LINE) for v in args[3:])
+        own = builder.load(line(row), align=8)
+        total, squares = (cgutils.alloca_once_value(builder, own.type(None)) for _ in range(2))
+        n_repeats = builder.sub(last, first)
+        with cgutils.for_range(builder, n_repeats) as repeat:
+            at = builder.add(builder.mul(row, n_repeats), repeat.index)
+            donor = builder.zext(builder.load(builder.gep(drawn.data, [at])), row.type)
+            change = builder.fsub(builder.load(line(donor), align=8), own)
+            rise = builder.fmul(builder.fmul(weight, change), builder.fadd(change, twice_error))
+            for sums in (line(donor, 1), line(builder.add(first, repeat.index)), total):
+                add(sums, rise)
+            add(squares, builder.fmul(rise, rise))
+        add(line(row, 1), builder.load(total))
+        add(line(last), builder.load(squares))
+        add(line(last, 1), builder.fmul(builder.load(total), mass))
+
+    drawn = types.Array(types.int32, 2, "C")  # rows × repeats
+    return types.void(cells, places, drawn, types.float64, types.float64, types.float64), generate

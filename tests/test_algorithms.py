@@ -336,7 +336,7 @@ def test_many_rows_and_columns_cross_every_block_boundary():
 
 @pytest.mark.parametrize("scoring", ["r2", "neg_mean_squared_error"])
 def test_the_compiled_path_for_large_linear_jobs(scoring):
-    X, y = make_data(n=3000, p=40)
+    X, y = make_data(n=3000, p=43)  # the kernel takes 8 columns at a time, so 3 are left over
     X[:, 7] = 3
     model, options = linear_model.Ridge().fit(X, y), {"scoring": scoring, "n_repeats": 85}
     result = assert_like_brute(model, X, y, "linear", sample_weight=X[:, 1] ** 2, **options)

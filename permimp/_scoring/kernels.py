@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from permimp._common import Array
+from permimp._common import LINE, Array
 from permimp._jit import kernel
-from permimp._lanes import FEW_LANES, add_squared_rise
+from permimp._lanes import add_squared_rises_of_row
 
 
 @kernel(fastmath={"reassoc"})  # lets sums be vectorised, and keeps NaN and infinity
@@ -50,28 +50,29 @@ def add_squared_rises(
 ) -> None:
     """The same for squared errors, straight from an additive model's terms (groups × rows).
 
-    Donors are met in random order, so a few groups at a time are copied to ``room``, where a
-    row's terms and its influence fill one cache line. The lines after them hold the other sums.
+    Donors are met in random order, so ``LINE`` groups at a time are copied to ``room``, which is
+    a list of pairs of cache lines. Each row has a pair, for its terms and its influence. Then each
+    repeat has one for its drops, and the last is for the squares and the cross products.
     """
     n_rows, n_repeats = donors.shape
-    half, line = FEW_LANES, 2 * FEW_LANES
-    last = (n_rows + n_repeats) * line
-    for first in range(0, len(terms), half):
-        count = min(half, len(terms) - first)
+    last = n_rows + n_repeats
+    pairs = room.reshape(last + 1, 2, LINE)
+    for first in range(0, len(terms), LINE):
+        count = min(LINE, len(terms) - first)
         room[:] = 0
         for i in range(n_rows):
             for g in range(count):
-                room[i * line + g] = terms[first + g, i]
+                pairs[i, 0, g] = terms[np.uint64(first + g), i]
         for i in range(n_rows):
-            twice_error, weight, share = 2 * errors[i], weights[i], mass[i]
-            for repeat in range(n_repeats):
-                own, given, drop = i * line, donors[i, repeat] * line, (n_rows + repeat) * line
-                places = (own, given, own + half, given + half, drop, last, last + half)
-                add_squared_rise(room, places, twice_error, weight, share)
+            places = (i, n_rows, last)
+            add_squared_rises_of_row(room, places, donors, 2 * errors[i], weights[i], mass[i])
         for g in range(count):
-            drops[first + g] += room[n_rows * line + g : last : line]
-            if len(influence):
-                squares[first + g] += room[last + g]
-                cross[first + g] += room[last + half + g]
-                for i in range(n_rows):
-                    influence[first + g, i] += room[i * line + half + g]
+            drops[first + g] += pairs[n_rows:last, 0, g]
+        if len(influence):
+            squares[first : first + count] += pairs[last, 0, :count]
+            cross[first : first + count] += pairs[last, 1, :count]
+            for start in range(0, n_rows, 256):  # a piece that stays in the cache for all groups
+                for g in range(count):
+                    sums = influence[first + g, start : start + 256]
+                    for i in range(len(sums)):
+                        sums[i] += pairs[np.uint64(start + i), 1, g]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from permimp._block import Additive, Block
-from permimp._common import Array, aligned_zeros
+from permimp._common import LINE, Array, aligned_zeros
 from permimp._inference import paired_spread, unit_spread
 from permimp._scoring.metric import Metric
 from permimp._scoring.tallies import Scope, Summary, Tally
@@ -91,8 +91,8 @@ class RowTally(Tally):
         from permimp._scoring.kernels import add_squared_rises
 
         errors, factor = self._errors()
-        weights, donors = factor * self.rule.weights, np.ascontiguousarray(self.donors[0].T)
-        room = aligned_zeros(8 * (sum(donors.shape) + 1))
+        weights, donors = factor * self.rule.weights, self.donors[0].T.astype(np.int32, order="C")
+        room = aligned_zeros(2 * LINE * (sum(donors.shape) + 1))
         drops = np.zeros((len(terms), donors.shape[1]))
         add_squared_rises(
             terms, errors, weights, self.mass, donors, room, drops, *self._paired_sums
