@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from permimp._common import Array, fitting, slices
+from permimp._common import Array, slices
 from permimp._options import draw_seed
 
 
@@ -47,9 +47,9 @@ class Draws(ABC):
         """Return a factor on each row's rise in loss, if rows have unequal numbers of donors."""
         return None
 
-    def kept(self, n_rows: int) -> "Draws":
+    def kept(self, most_repeats: int) -> "Draws":
         """Return the same draws, made once for all tasks if there is room for them."""
-        if self.listed is not None or not self.shared or self.n_repeats > fitting(4 * n_rows, 4):
+        if self.listed is not None or not self.shared or self.n_repeats > most_repeats:
             return self
         kept = copy.copy(self)
         kept.listed = next(self.chunks([0], self.n_repeats))[1]

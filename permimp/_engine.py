@@ -47,12 +47,17 @@ class Job:
         """Return one summary per metric. ``cure`` ends the error about too many pairs."""
         if self.draws is None or isinstance(self.draws, AllTurns):
             self._check_pairs(cure)
-        job = self if self.draws is None else replace(self, draws=self.draws.kept(self._n_rows))
-        chunks, spans = self._plan(workers)
+        most_repeats = self._fitting(4 * self._n_rows, 4)
+        job = replace(self, draws=self.draws and self.draws.kept(most_repeats))
+        chunks, spans = job._plan(workers)
         done = workers.map(job._work, [*product(chunks, spans)], threads=self.algorithm.in_threads)
         found = [next(done) if len(spans) == 1 else job._merge(c, spans, done) for c in chunks]
         next(done, None)  # lets joblib and the progress bar close
         return [Summary.stack(list(parts)) for parts in zip(*found, strict=True)]
+
+    def _fitting(self, item_bytes: float, share: int, copies: int = 1) -> int:
+        """Add copies of X to the budget, or ever taller tables would get ever more tasks."""
+        return fitting(item_bytes, share, copies * self.algorithm.subject.table.n_bytes)
 
     @property
     def _n_rows(self) -> int:
@@ -85,7 +90,8 @@ class Job:
         if self.draws is None:
             return additive.plain or self._n_cells > _WORTH_COMPILING
         plain = self.draws.shared and self.draws.units(0) is None and not self.per_row
-        has_room = self._n_rows <= fitting(2 * 8 * LINE, 2)
+        # The kernel holds two cache lines for each row, and a linear model needs no copy of X.
+        has_room = self._n_rows <= self._fitting(2 * 8 * LINE, 4, copies=2)
         return plain and has_room and self.rows is None and self._compiled
 
     @property
@@ -97,7 +103,7 @@ class Job:
 
     @property
     def _repeats_at_once(self) -> int:
-        return min(self._n_repeats, fitting(max(self._held_bytes, 4 * self._n_rows), 4))
+        return min(self._n_repeats, self._fitting(max(self._held_bytes, 4 * self._n_rows), 4))
 
     def _plan(self, workers: Workers) -> tuple[list[range], list[slice]]:
         """Return the chunks of groups and the spans of rows. Each pair of them is a task."""
@@ -105,11 +111,13 @@ class Job:
         whole = any(tally.needs_all_rows for tally in self._tally_types)
         n_spans, n_chunks = 1, min(_MOST_TASKS, self._n_cells // self.algorithm.grain)
         if self.algorithm.by_rows:
-            # Each span has sums for all donors, and each chunk walks the rows again.
-            n_spans = 1 if whole else 2 ** int(math.log2(min(max(n_rows // 512, 1), 8)))
+            # Each chunk walks the rows again. Each span has sums for all donors, and would have
+            # to draw all of them again unless they are listed.
+            if not whole and (self.draws is None or self.draws.listed is not None):
+                n_spans = 2 ** int(math.log2(min(max(n_rows // 512, 1), 8)))
             n_chunks = 1 if workers.count == 1 else math.ceil(2 * workers.count / n_spans)
         by_row = 8 * n_rows * (1 + self.per_row) * len(self.metrics)
-        room = fitting(max(by_row * 1.5, self._held_bytes * self._repeats_at_once), 3)
+        room = self._fitting(max(by_row * 1.5, self._held_bytes * self._repeats_at_once), 3)
         size = math.ceil(n_groups / max(n_chunks, math.ceil(n_groups / room)))
         if self._by_terms:  # the kernel takes so many groups at once
             size = min(LINE * math.ceil(size / LINE), room)

@@ -15,6 +15,7 @@ from sklearn.svm import SVC
 from threadpoolctl import threadpool_info
 
 from permimp import PermutationImportance, permutation_importance
+from permimp._draws import Shuffles
 from permimp._parallel import Workers
 
 X, y = make_data("binary", n=2100)
@@ -105,6 +106,23 @@ def test_working_memory_is_honoured(algorithm, scoring):
     assert_allclose(result.importances, expected.importances, atol=1e-12)
     if scoring == "r2":
         assert_allclose(result.standard_error, expected.standard_error, atol=1e-12)
+
+
+@pytest.mark.parametrize("algorithm", ["trees", "linear", "batched"])
+def test_a_tall_table_is_not_shuffled_again_for_each_task(algorithm, monkeypatch):
+    X, y = make_data(n=30000, p=30)
+    model = (RandomForestRegressor(2, max_depth=4) if algorithm == "trees" else Ridge()).fit(X, y)
+    options = {"random_state": 0, "algorithm": algorithm}
+    expected, streams, stream = permutation_importance(model, X, y, **options), [], Shuffles.stream
+    monkeypatch.setattr(Shuffles, "stream", lambda *args: streams.append(1) or stream(*args))
+    with config_context(working_memory=2):  # its donors do not fit a quarter of that
+        tracemalloc.start()
+        result = permutation_importance(model, X, y, **options)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert len(streams) == 1
+    assert peak < 2 * X.nbytes + 2 * 2**20
+    assert_allclose(result.importances, expected.importances, atol=1e-12)
 
 
 def test_dask_gets_the_model_once_per_worker(tmp_path):

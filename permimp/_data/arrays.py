@@ -16,6 +16,10 @@ class ArrayTable(Table):
         self.is_matrix = native.ndim == 2
 
     @property
+    def n_bytes(self) -> int:
+        return self.native.nbytes
+
+    @property
     def row_bytes(self) -> float:
         return max(8, self.native.itemsize) * self.native[0].size
 

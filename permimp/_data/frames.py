@@ -23,6 +23,10 @@ class FrameTable(Table):
     def _frame(self) -> Any:
         return nw.from_native(self.native, eager_only=True)
 
+    @property
+    def n_bytes(self) -> int:
+        return self._frame.estimated_size()
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.native,)
 
@@ -101,6 +105,10 @@ class FrameTable(Table):
 
 class PandasTable(FrameTable):
     """narwhals addresses columns by label, and pandas allows labels of any type."""
+
+    @property
+    def n_bytes(self) -> int:
+        return self.n_rows * sum(getattr(dtype, "itemsize", 1) for dtype in self.native.dtypes)
 
     def _series(self, j: int) -> Any:
         return nw.from_native(self.native.iloc[:, j].rename("values"), series_only=True)

@@ -33,6 +33,10 @@ class SparseTable(Table):
         return np.repeat(starts, np.diff(self._csr.indptr)) + self._csr.indices
 
     @property
+    def n_bytes(self) -> int:
+        return self._csr.data.nbytes + self._csr.indices.nbytes
+
+    @property
     def row_bytes(self) -> float:
         return 16 + 24 * self._csr.nnz / self.n_rows
 

@@ -28,6 +28,11 @@ class Table(ABC):
     is_sparse = False
 
     @property
+    def n_bytes(self) -> int:
+        """The size of X itself, or less."""
+        return 0
+
+    @property
     def row_bytes(self) -> float:
         """Roughly what one row takes once a model has converted it."""
         return 8.0 * self.n_columns
