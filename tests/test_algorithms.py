@@ -328,6 +328,16 @@ def test_values_closer_than_float32_and_infinities():
     assert assert_like_brute(model, X, y, "trees").importances_mean[0] > 0.1
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int8, bool])
+def test_narrow_values_meet_thresholds_in_float64(dtype):
+    X, y = make_data()
+    X[:, 0] = 1 + (X[:, 0] * 3).round() * 2.0**-23  # neighbours in float32, with thresholds between
+    X = (np.median(X, axis=0) < X if dtype is bool else X * 2).astype(dtype)
+    model = ensemble.HistGradientBoostingRegressor(max_iter=10, min_samples_leaf=2).fit(X, y)
+    assert_like_brute(model, X, y, "trees")
+    assert_like_brute(model, X, y, "trees", n_repeats="exact")
+
+
 def test_many_rows_and_columns_cross_every_block_boundary():
     X, y = make_data("multiclass", n=1100, p=300)
     model = ensemble.RandomForestClassifier(4, random_state=0).fit(X, y)

@@ -13,7 +13,7 @@ from permimp._data import Table, as_table, factorize
 def tree_values(
     table: Table, dtype: Any, levels: dict[int, Sequence[Any]] | None = None, absent: float = 0.0
 ) -> Array:
-    """Return X as ``dtype``; it may be the caller's own array.
+    """Return X as ``dtype``, or as float32 if that is exact; it may be the caller's own array.
 
     A column in ``levels`` becomes positions in that list, and NaN for anything else. ``absent``
     is the value of the entries that a sparse matrix does not store.
@@ -30,6 +30,7 @@ def tree_values(
             values[:, j] = found[codes]
         return values
     X = table.numeric()
+    dtype = np.float32 if np.can_cast(X.dtype, np.float32) else dtype
     with np.errstate(over="ignore"):
         values = dense(X.astype(dtype, copy=False), np.dtype(dtype).itemsize + 4)
     if table.is_sparse and absent != 0:
