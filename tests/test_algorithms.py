@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import assert_like_brute, make_data
+from helpers import assert_like_brute, assert_same, make_data
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -14,6 +14,7 @@ from sklearn import config_context, ensemble, linear_model, svm, tree
 from sklearn import preprocessing as pre
 from sklearn.base import is_classifier
 from sklearn.compose import make_column_transformer
+from sklearn.datasets import load_wine
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.feature_selection import SelectKBest, f_regression
@@ -336,6 +337,65 @@ def test_narrow_values_meet_thresholds_in_float64(dtype):
     model = ensemble.HistGradientBoostingRegressor(max_iter=10, min_samples_leaf=2).fit(X, y)
     assert_like_brute(model, X, y, "trees")
     assert_like_brute(model, X, y, "trees", n_repeats="exact")
+
+
+@pytest.mark.parametrize("row", [0, 5])  # the first is always among the rows that are probed
+@pytest.mark.parametrize("code", [1e6, 999999999, -1e20])
+@pytest.mark.parametrize(
+    "model",
+    [
+        svm.SVC(),
+        svm.SVC(kernel="poly"),
+        svm.SVR(),
+        linear_model.LogisticRegression(),
+        linear_model.Ridge(),
+        MLPClassifier(8, "tanh", solver="lbfgs", tol=0.01, random_state=0),
+        make_pipeline(pre.PolynomialFeatures(), linear_model.LogisticRegression()),
+    ],
+    ids=str,
+)
+def test_one_extreme_value_sets_no_tolerance_for_the_other_rows(model, code, row):
+    X, y = make_data("binary" if is_classifier(model) else "regression", n=300)
+    model.fit(X[150:], y[150:])
+    X[row, 2] = code
+    scoring = "roc_auc" if is_classifier(model) else "neg_median_absolute_error"
+    options = {"scoring": scoring, "n_repeats": 2, "random_state": 0}
+    fast, slow = (
+        permutation_importance(model, X[:150], y[:150], algorithm=algorithm, **options)
+        for algorithm in ("auto", "brute")
+    )
+    assert slow.importances_mean[0] > 0.05
+    assert_allclose(fast.importances, slow.importances, atol=1e-6)
+
+
+@pytest.mark.parametrize("model", [svm.SVR(gamma=0.2), tree.DecisionTreeRegressor(random_state=0)])
+def test_one_extreme_training_row_does_not_blur_the_others(model):
+    X, y = make_data(n=300)
+    X[200, 2], y[200] = 1e9, 1e20
+    model.fit(X[150:], y[150:])
+    options = {"scoring": "neg_median_absolute_error", "n_repeats": 2, "random_state": 0}
+    expected = permutation_importance(model, X[:150], y[:150], algorithm="brute", **options)
+    assert_same(permutation_importance(model, X[:150], y[:150], **options), expected)
+    name = "kernel" if isinstance(model, svm.SVR) else "trees"
+    with pytest.raises(ValueError, match=r"too far apart|differ from the model"):
+        permutation_importance(model, X[:150], y[:150], algorithm=name, **options)
+
+
+def test_batched_keeps_small_changes_beside_one_huge_output():
+    X, y = make_data()
+    X = X.astype(np.float32)
+    X[5, 0] = 1e9
+    options = {"scoring": "neg_median_absolute_error", "tolerance": 1e-5}
+    result = assert_like_brute(lambda X: X[:, 0] + X[:, 1], X, y, "batched", **options)
+    assert result.importances[1].all()
+
+
+def test_scores_that_crowd_around_the_intercept_keep_their_order():
+    X, y = load_wine(return_X_y=True)
+    model, options = svm.SVC(gamma=0.01).fit(X[::2], y[::2] == 1), {"scoring": "roc_auc"}
+    result = permutation_importance(model, X[1::2], y[1::2] == 1, random_state=0, **options)
+    options |= {"algorithm": "brute", "random_state": 0}
+    assert_same(result, permutation_importance(model, X[1::2], y[1::2] == 1, **options))
 
 
 def test_many_rows_and_columns_cross_every_block_boundary():

@@ -125,14 +125,26 @@ def donors_of(donors: Array, groups: Any) -> Array:
 
 
 def agree(ours: Array, theirs: Array, tolerance: float, scale: float | None = None) -> bool:
-    """Compare outputs, allowing ``tolerance`` relative to ``scale``, by default the largest."""
+    """Compare outputs, allowing ``tolerance`` relative to each and to the ``scale`` of them all."""
     if ours.shape != theirs.shape:
         return False
-    if theirs.dtype.kind != "f":
-        return bool(np.all(ours == theirs))
-    if scale is None or not np.isfinite(scale):
-        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
-    return np.allclose(ours, theirs, rtol=0, atol=tolerance * scale, equal_nan=True)
+    if (same := bool(np.all(ours == theirs))) or theirs.dtype.kind != "f":
+        return same
+    scale = scale_of(theirs) if scale is None else scale
+    return np.allclose(ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+
+
+def scale_of(outputs: Array) -> float:
+    """Return the size of the largest output, or less if it dwarfs the smallest tenth of the rows.
+
+    Tolerances follow it. A code such as 999999999 must not make all other rows look alike.
+    """
+    sizes = np.abs(outputs).reshape(len(outputs), -1).max(axis=1)
+    sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+    if not len(sizes):
+        return 0.0
+    tenth = len(sizes) // 10
+    return min(float(sizes.max()), 256 * float(np.partition(sizes, tenth)[tenth]))
 
 
 def probe(table: Table, extra_rows: Sequence[int] = ()) -> tuple[list[Array], Array, Array]:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from permimp._algorithms.base import Algorithm, donors_of, tiles
+from permimp._algorithms.base import Algorithm, donors_of, scale_of, tiles
 from permimp._algorithms.brute import Brute
 from permimp._block import Block
 from permimp._common import Array, Declined, fitting
@@ -31,6 +31,11 @@ class Batched(Algorithm):
     def _sample(self) -> Table:
         table = self.subject.table
         return table.take(np.arange(0, table.n_rows, 1 + table.n_rows // 256))
+
+    @cached_property
+    def _scales(self) -> dict[str, float]:
+        floats = {m: outputs for m, outputs in self.unshuffled.items() if outputs.dtype.kind == "f"}
+        return {method: scale_of(outputs) for method, outputs in floats.items()}
 
     def _is_repetitive(self, columns: Array, n_repeats: int) -> bool:
         """Tell whether enough cells are unchanged or repeated to be worth finding."""
@@ -94,17 +99,15 @@ class Batched(Algorithm):
     def _settle(self, block: Block, rows: Array) -> Block:
         """Restore the outputs of groups that changed them only as a new batch size rounds them."""
         per_group = block.shape[1] * block.shape[2]
-        for method, outputs in block.outputs.items():
-            if outputs.dtype.kind != "f":
-                continue
-            own = self.unshuffled[method][rows]
-            noise = 16 * np.finfo(outputs.dtype).eps * np.abs(own).max()
+        for method, scale in self._scales.items():
+            outputs, own = block.outputs[method], self.unshuffled[method][rows]
+            noise = 16 * np.finfo(own.dtype).eps * scale
             for k in range(len(block.groups)):
                 if block.cells is None:
                     shuffled, unshuffled = outputs[k], own
                 else:
                     part = slice(*block.cells.searchsorted([k * per_group, (k + 1) * per_group]))
                     shuffled, unshuffled = outputs[part], own[block.cells[part] % len(rows)]
-                if np.isfinite(noise) and (np.abs(shuffled - unshuffled) <= noise).all():
+                if (np.abs(shuffled - unshuffled) <= noise).all():
                     shuffled[:] = unshuffled
         return block

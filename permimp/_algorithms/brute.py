@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from permimp._algorithms.base import Algorithm, Subject, agree, donors_of, tiles
+from permimp._algorithms.base import Algorithm, Subject, agree, donors_of, scale_of, tiles
 from permimp._block import Block
 from permimp._common import Array, Outputs, fitting
 from permimp._data import Workbench
@@ -98,7 +98,7 @@ class Brute(Algorithm):
             method = model.finest_method() or self.subject.methods[0]
             outputs = seen[method] if method in seen else model.call(method, table.rows(rows))
             ranked = np.argsort(outputs.reshape(len(rows), -1)[:, 0], kind="stable")
-            scale = np.abs(outputs).max() if outputs.dtype.kind == "f" else None
+            scale = scale_of(outputs) if outputs.dtype.kind == "f" else None
             return all(
                 _same(model.call(method, table.rows(rows[likes])), outputs[likes], scale)
                 for likes in (ranked[: 2 + count // 8], ranked[-2 - count // 8 :])

@@ -38,7 +38,8 @@ class Layer(Structured):
         parts = slices(len(self._X), self._cells_at_once)
         raw = np.concatenate([network.rest(self._hidden(part)) for part in parts])
         doubt = 2**10 * network.rounding * max(1, np.abs(raw).max())
-        self._adopt(network.head, raw, doubt, (), snap=True)
+        extremes = [int(self._X.max(axis=1).argmax()), int(self._X.min(axis=1).argmin())]
+        self._adopt(network.head, raw, doubt, extremes, snap=True)
 
     @property
     def _cells_at_once(self) -> int:

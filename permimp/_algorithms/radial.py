@@ -9,9 +9,11 @@ from permimp._algorithms.heads import Head
 from permimp._algorithms.numbers import dense, finite_numbers, rounding_of
 from permimp._algorithms.structured import RAW, Structured
 from permimp._block import Block
-from permimp._common import Array, fitting, slices
+from permimp._common import Array, Declined, fitting, slices
 
 _CACHE_BYTES = 2**19  # of kernel values at a time
+_OUT_OF_REACH = 30  # exp(-30 ** 2) is 0 in float64
+_MOST_SQUARE = 1e6  # of a vector's length; the exponents are differences of such squares
 
 
 class Radial(Structured):
@@ -37,6 +39,10 @@ class Radial(Structured):
         centre = vectors.mean(axis=0, dtype=float)  # keeps the expanded squares small
         self._X = (dense(finite_numbers(subject.table)) - centre) * np.sqrt(gamma)
         self._vectors = (vectors - centre) * np.sqrt(gamma)
+        if np.square(self._vectors).sum(axis=1).max() > _MOST_SQUARE:
+            raise Declined("its support vectors are too far apart for this gamma")
+        low, high = self._vectors.min(axis=0), self._vectors.max(axis=0)
+        self._X.clip(low - _OUT_OF_REACH, high + _OUT_OF_REACH, out=self._X)
         self._duals, self._intercept = np.ascontiguousarray(duals, dtype=float), intercept
         left, right = _factors(self._X, self._vectors)
         parts = slices(len(left), max(16, _CACHE_BYTES // right[:, 0].nbytes))

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from permimp._algorithms.base import Algorithm, Subject, agree, probe
+from permimp._algorithms.base import Algorithm, Subject, agree, probe, scale_of
 from permimp._algorithms.heads import Head
 from permimp._block import Block
 from permimp._common import Array, Declined, Outputs
@@ -42,8 +42,9 @@ class Structured(Algorithm):
         """Take the unshuffled sums, and compare some shuffled ones with the model's outputs.
 
         Within ``doubt`` of a jump, the model itself is asked. ``odd_rows`` join the comparison,
-        so that the model may refuse them. ``snap`` rounds the sums if some rows tie, to let
-        rows that a shuffle makes equal tie as well.
+        so that the model may refuse them. So does the row with the largest sums, which a shuffle
+        may leave with nothing but rounding. ``snap`` rounds the sums if some rows tie, to let rows
+        that a shuffle makes equal tie as well.
         """
         subject = self.subject
         for method in subject.methods:
@@ -51,11 +52,10 @@ class Structured(Algorithm):
                 raise Declined(f"it does not know this model's {method}")
         self._head, self._doubt, self._raw, self._grid = head, doubt, raw, 0.0
         if snap and head.margins:
-            self._grid = 2.0 ** (np.frexp(np.abs(raw).max())[1] - 38)
-            if len(np.unique(np.rint(raw[:, 0] / self._grid))) == len(raw):
-                self._grid = 0.0
+            self._choose_grid()
 
-        groups, rows, donors = probe(subject.table, odd_rows)
+        largest = int(np.abs(raw).max(axis=1).argmax())
+        groups, rows, donors = probe(subject.table, [*odd_rows, largest])
         finest = subject.model.finest_method()
         methods = {*subject.methods, *([finest] if finest in head.links else [])}
         with warnings.catch_warnings(action="ignore"):
@@ -77,19 +77,31 @@ class Structured(Algorithm):
         everyone = np.arange(len(raw))
         self.unshuffled = self._finish(raw, lambda at: [Move(everyone[:0], at, at)])
 
+    def _choose_grid(self) -> None:
+        grid = 2.0 ** (np.frexp(scale_of(self._raw))[1] - 38)
+        gaps = np.diff(np.sort(self._raw[:, 0]))
+        if (gaps < grid).any():
+            self._grid = grid
+            merged = _tied_share(gaps < grid) - _tied_share(gaps < grid / 2**10)
+            if self.subject.ranked and merged > _MOST_DISORDER / 10:
+                self._doubt_order()
+
     def _check_order(self, ours: Array, theirs: Array, blurred: bool) -> None:
         """Outputs can be so close that only the model's own rounding decides their order.
 
         A ``blurred`` model uses BLAS, whose last bits depend on a row's place and mean nothing.
         """
-        blur = 16 * np.spacing(np.abs(theirs).max()) if blurred else 0
+        blur = 16 * np.finfo(theirs.dtype).eps * scale_of(theirs) if blurred else 0
         last = (outputs.reshape(len(outputs), -1)[-512:, -1] for outputs in (ours, theirs))
         mine, its = (values[:, None] > values + blur for values in last)
         if 2 * np.mean(mine != its) > _MOST_DISORDER:
-            reason = "the order of the model's outputs rests on its own rounding"
-            if not self.subject.insisted:
-                raise Declined(reason)
-            self.notes.append(f'A rank metric may differ from that of "brute": {reason}.')
+            self._doubt_order()
+
+    def _doubt_order(self) -> None:
+        reason = "the order of the model's outputs rests on its own rounding"
+        if not self.subject.insisted:
+            raise Declined(reason)
+        self.notes = [f'A rank metric may differ from that of "brute": {reason}.']
 
     def _in_doubt(self, method: str, raw: Array) -> Array:
         return self._head.margins[method](raw) < self._doubt + 2 * self._grid
@@ -120,6 +132,12 @@ class Structured(Algorithm):
     ) -> Block:
         locate = partial(_moves, block, groups, rows, donors)
         return replace(block, outputs=self._finish(block.outputs[RAW], locate))
+
+
+def _tied_share(joined: Array) -> float:
+    """Return the share of all pairs that tie, given which sorted neighbours do."""
+    sizes = np.bincount(np.cumsum(np.append(False, ~joined)))
+    return float(np.sum(sizes * (sizes - 1.0))) / (len(joined) + 1) ** 2
 
 
 def _moves(
