@@ -24,13 +24,14 @@ from permimp._data import Dataset, Groups, Table, as_table, resolve_groups
 from permimp._fitting import (
     check_refittable,
     fit_clone,
+    group_params,
     join_folds,
     make_splits,
     scorers_before_fit,
     weight_params,
 )
 from permimp._methods.oob import check_bagged, measure_out_of_bag
-from permimp._model import is_fitted, is_frozen, is_search, tags_of, unwrap
+from permimp._model import is_fitted, is_frozen, tags_of, unwrap
 from permimp._options import as_random_state, check_choice, count_samples, draw_seed, is_integer
 from permimp._parallel import Workers
 from permimp._result import ImportanceResult
@@ -255,9 +256,8 @@ class PermutationImportance(SelectorMixin, MetaEstimatorMixin, BaseEstimator):
             if params:
                 raise TypeError(f'With cv="prefit" nothing is fitted, so {[*params]} has no use.')
             return data, {}, {}
-        if is_search(self.estimator) and "Group" in type(self.estimator.cv).__name__:
-            params = {"groups": groups} | params
-        return data, weight_params(self.estimator, data) | params, {"groups": groups}
+        usual = weight_params(self.estimator, data) | group_params(self.estimator, groups)
+        return data, usual | params, {"groups": groups}
 
     def _measure(
         self, model: Any, data: Dataset, groups: Groups, how: Shuffling, workers: Workers, seed: int

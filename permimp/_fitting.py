@@ -65,6 +65,12 @@ def weight_params(estimator: Any, data: Dataset) -> dict[str, Any]:
     return {f"{prefix}sample_weight": data.weights}
 
 
+def group_params(estimator: Any, groups: Any) -> dict[str, Any]:
+    """Return the fit parameter for a search whose own splitter needs the rows' labels."""
+    needed = is_search(estimator) and "Group" in type(estimator.cv).__name__
+    return {"groups": groups} if needed else {}
+
+
 def fit_clone(
     estimator: Any, data: Dataset, params: dict[str, Any], rows: Array | None = None, X: Any = None
 ) -> Any:

@@ -10,11 +10,18 @@ from scipy import sparse, stats
 from sklearn import ensemble
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.inspection import partial_dependence
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
-from sklearn.model_selection import GroupKFold, cross_val_score
+from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.preprocessing import (
+    FunctionTransformer,
+    OneHotEncoder,
+    PowerTransformer,
+    StandardScaler,
+)
+from sklearn.svm import SVR
 
 import permimp
 from permimp import ImportanceResult, IncrementalImportance, permutation_importance
@@ -163,6 +170,70 @@ def test_drop_column_is_refitting_without_it():
     assert_same(result, scores[0] - np.array(scores[1:]))
     assert (result.p_values() < 0.05).tolist() == [True, True, False, False]
     assert "heuristic" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        SVR(),  # a constant would enter its gamma
+        make_pipeline(PowerTransformer("box-cox"), Ridge()),  # which refuses a constant
+        GridSearchCV(SVR(), {"C": [1, 3]}, cv=2),
+    ],
+)
+def test_drop_column_removes_the_column_where_a_constant_would_differ(model):
+    wide, options = X + np.array([10, 10, 10, 100]), {"cv": 3, "scoring": MSE}
+    scores = [cross_val_score(model, np.delete(wide, j, 1), y, **options) for j in ([], 0, 1, 2, 3)]
+    result = permimp.drop_column_importance(model, wide, y, **options)
+    assert_same(result, scores[0] - np.array(scores[1:]))
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        make_column_transformer(("passthrough", [0, 1])),
+        FunctionTransformer(lambda X: X[:, :2]),
+        make_pipeline(PCA(4), FunctionTransformer()),
+    ],
+)
+def test_drop_column_keeps_the_places_of_columns_that_are_picked_or_counted(first):
+    options = {"cv": 3, "scoring": MSE, "feature_groups": [0, 1]}
+    result = permimp.drop_column_importance(make_pipeline(first, Ridge()), X, y, **options)
+    seen = X[:, : first.fit_transform(X).shape[1]]
+    assert_same(result, permimp.drop_column_importance(Ridge(), seen, y, **options))
+
+
+def test_drop_column_gives_the_labels_to_an_inner_search():
+    search = GridSearchCV(Ridge(), {"alpha": [1]}, cv=GroupKFold(2))
+    options = {"cv": GroupKFold(3), "groups": np.arange(90) % 6}
+    results = (permimp.drop_column_importance(m, X, y, **options) for m in (search, Ridge()))
+    assert_same(*results)
+
+
+def test_drop_column_holds_a_text_at_one_with_words():
+    texts, target = ["", "good film", "dull film", "good"] * 10, [0, 1, 0, 1] * 10
+    model = make_pipeline(CountVectorizer(), LogisticRegression())
+    assert permimp.drop_column_importance(model, texts, target, cv=2).importances_mean[0] == 0.5
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_corrected_impurity_keeps_category_columns(library):
+    xgboost, pandas = pytest.importorskip("xgboost"), pytest.importorskip("pandas")
+    kind = pandas.Categorical(np.where(X[:, 0] > 0, "high", "low"))
+    frame = pandas.DataFrame({"kind": kind, "noise": X[:, 3]}, index=np.arange(90) % 7)
+    frame = frame if library == "pandas" else pytest.importorskip("polars").from_pandas(frame)
+    model = xgboost.XGBRegressor(n_estimators=5, enable_categorical=True)
+    result = permimp.corrected_impurity_importance(model, frame, X[:, 0], random_state=0)
+    assert result.importances_mean[0] > 0.8
+    assert abs(result.importances_mean[1]) < 0.1
+
+
+def test_a_stream_takes_batches_with_no_weight():
+    weights, options = np.arange(90) % 3 // 2, {"scoring": MSE, "random_state": 0}
+    whole, by_row = (IncrementalImportance(Ridge().fit(X, y), **options) for _ in range(2))
+    for row in range(90):
+        by_row.partial_fit(X[[row]], y[[row]], weights[[row]])
+        assert hasattr(by_row, "result_") == (row >= 2)
+    assert_same(by_row.result_, whole.partial_fit(X, y, weights).result_)
 
 
 @pytest.fixture(scope="module")

@@ -147,10 +147,11 @@ class Dataset:
         sample_weight: Any = None,
         feature_names: Any = None,
         *,
-        least: int = 2,
+        is_batch: bool = False,
     ) -> "Dataset":
+        """A batch of a stream may have one row, or no weight."""
         table = as_table(X)
-        n = table.n_rows
+        n, least = table.n_rows, 1 if is_batch else 2
         if n < least:
             raise ValueError(
                 f"X has {n} row{'' if n == 1 else 's'} (n_samples={n}); at least {least} are "
@@ -166,7 +167,10 @@ class Dataset:
             check_length("y", y, n)
             y = take_rows(y, positions)
         names = column_names(feature_names, table)
-        return cls(table, names, y, _check_weights(sample_weight, n), {}, positions, n)
+        weights = _check_weights(sample_weight, n)
+        if weights is not None and not weights.any() and not is_batch:
+            raise ValueError("sample_weight is zero in every row; at least one weight must not be.")
+        return cls(table, names, y, weights, {}, positions, n)
 
     def take(self, rows: Array, *, table: Table | None = None) -> "Dataset":
         """Keep some rows. ``table`` stands in for theirs where no copy of X is wanted."""
@@ -221,8 +225,6 @@ def _check_weights(sample_weight: Any, n_rows: int) -> Array | None:
         raise ValueError(
             f"sample_weight must be finite and not negative; row {bad[0]} has {weights[bad[0]]}."
         )
-    if not weights.any():
-        raise ValueError("sample_weight is zero in every row; at least one weight must not be.")
     return weights
 
 

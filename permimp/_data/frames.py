@@ -66,6 +66,14 @@ class FrameTable(Table):
         frames = [table._frame.with_columns(*widened) for table in (self, other)]
         return type(self)(nw.concat(frames).to_native())
 
+    def with_twins(self, donors: Array) -> Any:
+        if all(self.levels(j) is None for j in range(self.n_columns)):
+            return super().with_twins(donors)
+        sides = np.arange(self.n_rows), donors
+        columns = [self._series(j)[rows] for rows in sides for j in range(self.n_columns)]
+        named = {f"x{j}": nw.maybe_reset_index(column) for j, column in enumerate(columns)}
+        return nw.from_dict(named).to_native()
+
     def column(self, j: int) -> Array:
         return self._series(j).to_numpy()
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from scipy import sparse
 
 from permimp._common import Array
 
@@ -91,6 +92,11 @@ class Table(ABC):
         rows = self.numeric() if self.is_sparse else getattr(self.native, "iloc", self.native)
         first = rows[:n_rows].asformat(self.native.format) if self.is_sparse else rows[:n_rows]
         return type(self)(first)  # type: ignore[call-arg]
+
+    def with_twins(self, donors: Array) -> Any:
+        """Return X with a second copy of each column on its right, taken from the ``donors``."""
+        X = self.numeric()
+        return sparse.hstack([X, X[donors]], "csr") if self.is_sparse else np.hstack([X, X[donors]])
 
     def workbench(self, rows: Array) -> "Workbench":
         return Workbench(self, rows)

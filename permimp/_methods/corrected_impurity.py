@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from permimp._algorithms.steps import Split, flatten
 from permimp._common import Array
@@ -90,11 +89,8 @@ def corrected_impurity_importance(
 
 
 def _measure(forest: Any, data: Dataset, params: dict[str, Any], seed: int) -> Array:
-    X = data.table.numeric()
-    copy = X[np.random.RandomState(seed).permutation(X.shape[0])]
-    both = as_table(
-        sparse.hstack([X, copy], "csr") if data.table.is_sparse else np.hstack([X, copy])
-    )
+    donors = np.random.RandomState(seed).permutation(data.table.n_rows)
+    both = as_table(data.table.with_twins(donors))
     fitted = fit_clone(seeded_clone(forest, seed), replace(data, table=both), params, X=both.native)
     real, shadow = np.split(np.asarray(fitted.feature_importances_, dtype=float), 2)
     return real - shadow

@@ -1,17 +1,20 @@
 """What the learner loses without a group."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-from permimp._common import Array
-from permimp._data import Dataset, Groups, Move, Table, resolve_groups
+from permimp._common import Array, kind_of
+from permimp._data import Dataset, Groups, Move, Table, as_table, resolve_groups
 from permimp._fitting import (
     Splits,
     check_refittable,
     fit_clone,
+    group_params,
     join_folds,
     make_splits,
     scorers_before_fit,
@@ -25,6 +28,8 @@ from permimp._scoring.binding import Scoring
 from permimp._scoring.metric import Metric
 from permimp._scoring.scorers import is_several
 from permimp._study import Study, check_baselines, deliver, make_result
+
+_LIBRARIES = ("sklearn.", "numpy")
 
 
 def drop_column_importance(
@@ -44,8 +49,9 @@ def drop_column_importance(
 ) -> Any:
     """Refit without each group, and compare held-out scores on the same folds.
 
-    The group is held at one of its values and not removed, so that a Pipeline still finds its
-    columns. The other arguments are those of ``permutation_importance``.
+    If the estimator may refer to columns by name or position, as a ``ColumnTransformer`` does, the
+    group is held at one of its values instead. The other arguments are those of
+    ``permutation_importance``.
 
     Parameters
     ----------
@@ -70,7 +76,8 @@ def drop_column_importance(
     splits = make_splits(cv, estimator, data, {"groups": groups})
     scorers_before_fit(estimator, scoring, data)
     learner = seeded_clone(estimator, draw_seed(random_state))
-    score = partial(_score, learner, data, weight_params(estimator, data), scoring, splits)
+    params = weight_params(estimator, data) | group_params(estimator, groups)
+    score = partial(_score, learner, data, params, scoring, splits)
     tasks = list(product(range(len(splits)), [np.arange(0), *found.values()]))
     done, folds = workers.map(score, tasks), []
     for _ in splits:
@@ -82,6 +89,20 @@ def drop_column_importance(
     return deliver(results, is_several(scoring) or len(results) > 1)
 
 
+def _may_name_columns(value: Any, parameter: str = "") -> bool:
+    """Search an estimator's parameters for whatever could refer to a column. Unknown code could."""
+    if isinstance(value, dict):
+        return any(_may_name_columns(item, str(key)) for key, item in value.items())
+    if parameter.endswith(("categorical_features", "interaction_cst")):
+        return not isinstance(value, str | None)
+    if isinstance(value, list | tuple):
+        return any(map(_may_name_columns, value))
+    if hasattr(value, "get_params"):
+        known = kind_of(value).startswith("sklearn.") and not hasattr(value, "transformers")
+        return not known or _may_name_columns(value.get_params(deep=False))
+    return callable(value) and not str(getattr(value, "__module__", "")).startswith(_LIBRARIES)
+
+
 def _typical_row(table: Table, columns: Array, rows: Array) -> int:
     """Pick one of the rows whose values in the group are present, and in the middle of them."""
     gaps = sum((table.is_missing(j).reshape(table.n_rows, -1).any(axis=1) for j in columns), 0)
@@ -89,7 +110,25 @@ def _typical_row(table: Table, columns: Array, rows: Array) -> int:
         rows = rows[gaps[rows] == gaps[rows].min()]  # type: ignore[index]
         if (values := table.column(columns[0])[rows]).dtype.kind in "fiu" and values.ndim == 1:
             return rows[np.argsort(values, kind="stable")[len(rows) // 2]]
+        if isinstance(values[0], str):  # a vectoriser refuses a text with no words
+            return rows[np.argmax([len(str(value)) for value in values])]
     return rows[0]
+
+
+def _fit_without(
+    fit: Callable[[Any], Any], learner: Any, table: Table, columns: Array, train: Array, test: Array
+) -> tuple[Any, Table]:
+    """Return the fitted model and its held-out rows, with the columns removed or else constant."""
+    others = np.setdiff1d(np.arange(table.n_columns), columns)
+    if len(columns) and len(others) and table.is_matrix and not _may_name_columns(learner):
+        with suppress(ValueError):  # a parameter counts the columns, as that of PCA may
+            narrow = as_table(table.select(others))
+            return fit(narrow.rows(train)), narrow.take(test)
+    donor = _typical_row(table, columns, train)
+    X_train, X_test = (
+        table.mix([Move(columns, rows, np.full(len(rows), donor))]) for rows in (train, test)
+    )
+    return fit(X_train), type(table)(X_test)  # type: ignore[call-arg]
 
 
 def _score(
@@ -100,14 +139,11 @@ def _score(
     splits: Splits,
     task: tuple[int, Array],
 ) -> list[dict[str, Any]]:
-    """Fit one fold with some columns held constant, and describe each metric on its other part."""
+    """Fit one fold without some columns, and describe each metric on its other part."""
     (train, test), columns = splits[task[0]], task[1]
-    donor = _typical_row(data.table, columns, train)
-    X_train, X_test = (
-        data.table.mix([Move(columns, rows, np.full(len(rows), donor))]) for rows in (train, test)
-    )
-    held_out = data.take(test, table=type(data.table)(X_test))  # type: ignore[call-arg]
-    fitted = fit_clone(learner, data, params, train, X_train)
+    fit = partial(fit_clone, learner, data, params, train)
+    fitted, table = _fit_without(fit, learner, data.table, columns, train, test)
+    held_out = data.take(test, table=table)
     study = Study.of_groups(fitted, held_out, scoring, {}, Workers())
     metrics = Scoring(study.scorers, study.model, held_out).bind_unshuffled()
     return [_describe(metric) for metric in (metrics if len(columns) else check_baselines(metrics))]

@@ -1,6 +1,7 @@
 """Permutation importance on a stream."""
 
 import copy
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -43,7 +44,7 @@ class IncrementalImportance(BaseEstimator):
     Attributes
     ----------
     result_ : ImportanceResult
-        The current values, as one column. It exists once two rows have been seen.
+        The current values, as one column. It exists once a row with weight has had a donor.
     n_samples_seen_ : int
     """
 
@@ -79,7 +80,8 @@ class IncrementalImportance(BaseEstimator):
         """
         check_share("smoothing", self.smoothing)
         check_count("reservoir_size", self.reservoir_size)
-        data = Dataset.check(X, y, sample_weight, self.feature_names, least=1)
+        data = Dataset.check(X, y, sample_weight, self.feature_names, is_batch=True)
+        weights, data = data.weights, replace(data, weights=None)  # they only enter the smoothing
         if hasattr(self, "_state"):
             state = dict(self._state, rng=copy.deepcopy(self._state["rng"]))
             table = _extended(as_table(state["reservoir"]), data.table)
@@ -95,7 +97,7 @@ class IncrementalImportance(BaseEstimator):
         rows = np.arange(table.n_rows - data.table.n_rows, table.n_rows)
         donors, kept = self._draw(rows, state["rng"])
         if table.n_rows > 1:
-            self._measure(study, table, rows, donors, state)
+            self._measure(study, table, rows, donors, weights, state)
         self._state = state | {"reservoir": table.rows(kept)}
         self.n_samples_seen_ = getattr(self, "n_samples_seen_", 0) + len(rows)
         return self
@@ -112,7 +114,13 @@ class IncrementalImportance(BaseEstimator):
         return np.array(donors), np.array(slots)
 
     def _measure(
-        self, study: Study, table: Table, rows: Array, donors: Array, state: dict[str, Any]
+        self,
+        study: Study,
+        table: Table,
+        rows: Array,
+        donors: Array,
+        given: Array | None,
+        state: dict[str, Any],
     ) -> None:
         scoring, groups = Scoring(study.scorers, study.model, study.data), [*study.groups.values()]
         algorithm = choose(
@@ -129,10 +137,12 @@ class IncrementalImportance(BaseEstimator):
 
         keep = 1 - self.smoothing
         weights = self.smoothing * keep ** np.arange(len(rows))[::-1] * (donors != rows)
-        weights *= 1 if study.data.weights is None else study.data.weights
+        weights *= 1 if given is None else given
         # The last sum is that of the weights: 1 - keep ** t, where the rows have none of their own.
         terms = np.vstack([rises, metric.row_losses(), np.ones(len(rows))])
         state["sums"] = keep ** len(rows) * state["sums"] + terms @ weights
+        if not state["sums"][-1]:
+            return
         *means, loss = state["sums"][:-1] / state["sums"][-1]
         self.result_ = make_result(
             study.groups,
