@@ -90,6 +90,14 @@ def test_progress(n_jobs, capsys):
     assert "100%" in capsys.readouterr().err
 
 
+def with_peak_memory(*args, **options):
+    tracemalloc.start()
+    result = permutation_importance(*args, **options)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return result, peak
+
+
 @pytest.mark.parametrize("scoring", ["r2", "neg_root_mean_squared_error"])
 @pytest.mark.parametrize("algorithm", ["trees", "linear", "batched", "brute"])
 def test_working_memory_is_honoured(algorithm, scoring):
@@ -98,10 +106,7 @@ def test_working_memory_is_honoured(algorithm, scoring):
     options = {"scoring": scoring, "n_repeats": 100, "random_state": 0, "algorithm": algorithm}
     expected = permutation_importance(model, X, y, **options)  # its outputs are 32 MB in all
     with config_context(working_memory=4):
-        tracemalloc.start()
-        result = permutation_importance(model, X, y, **options)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        result, peak = with_peak_memory(model, X, y, **options)
     assert peak < 2 * X.nbytes + 4 * 2**20
     assert_allclose(result.importances, expected.importances, atol=1e-12)
     if scoring == "r2":
@@ -116,10 +121,7 @@ def test_a_tall_table_is_not_shuffled_again_for_each_task(algorithm, monkeypatch
     expected, streams, stream = permutation_importance(model, X, y, **options), [], Shuffles.stream
     monkeypatch.setattr(Shuffles, "stream", lambda *args: streams.append(1) or stream(*args))
     with config_context(working_memory=2):  # its donors do not fit a quarter of that
-        tracemalloc.start()
-        result = permutation_importance(model, X, y, **options)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        result, peak = with_peak_memory(model, X, y, **options)
     assert len(streams) == 1
     assert peak < 2 * X.nbytes + 2 * 2**20
     assert_allclose(result.importances, expected.importances, atol=1e-12)

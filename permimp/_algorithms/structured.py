@@ -80,10 +80,10 @@ class Structured(Algorithm):
     def _choose_grid(self) -> None:
         grid = 2.0 ** (np.frexp(scale_of(self._raw))[1] - 38)
         gaps = np.diff(np.sort(self._raw[:, 0]))
-        if (gaps < grid).any():
-            self._grid = grid
+        self._grid = grid if (gaps < grid).any() else 0.0
+        if self._grid and self.subject.ranked:
             merged = _tied_share(gaps < grid) - _tied_share(gaps < grid / 2**10)
-            if self.subject.ranked and merged > _MOST_DISORDER / 10:
+            if merged > _MOST_DISORDER / 10:
                 self._doubt_order()
 
     def _check_order(self, ours: Array, theirs: Array, blurred: bool) -> None:

@@ -23,7 +23,7 @@ class FrameTable(Table):
     def _frame(self) -> Any:
         return nw.from_native(self.native, eager_only=True)
 
-    @property
+    @cached_property
     def n_bytes(self) -> int:
         return self._frame.estimated_size()
 
@@ -114,7 +114,7 @@ class FrameTable(Table):
 class PandasTable(FrameTable):
     """narwhals addresses columns by label, and pandas allows labels of any type."""
 
-    @property
+    @cached_property
     def n_bytes(self) -> int:
         return self.n_rows * sum(getattr(dtype, "itemsize", 1) for dtype in self.native.dtypes)
 

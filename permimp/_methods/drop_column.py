@@ -1,6 +1,5 @@
 """What the learner loses without a group."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import product
@@ -116,9 +115,10 @@ def _typical_row(table: Table, columns: Array, rows: Array) -> int:
 
 
 def _fit_without(
-    fit: Callable[[Any], Any], learner: Any, table: Table, columns: Array, train: Array, test: Array
+    learner: Any, data: Dataset, params: dict[str, Any], columns: Array, train: Array, test: Array
 ) -> tuple[Any, Table]:
     """Return the fitted model and its held-out rows, with the columns removed or else constant."""
+    table, fit = data.table, partial(fit_clone, learner, data, params, train)
     others = np.setdiff1d(np.arange(table.n_columns), columns)
     if len(columns) and len(others) and table.is_matrix and not _may_name_columns(learner):
         with suppress(ValueError):  # a parameter counts the columns, as that of PCA may
@@ -141,8 +141,7 @@ def _score(
 ) -> list[dict[str, Any]]:
     """Fit one fold without some columns, and describe each metric on its other part."""
     (train, test), columns = splits[task[0]], task[1]
-    fit = partial(fit_clone, learner, data, params, train)
-    fitted, table = _fit_without(fit, learner, data.table, columns, train, test)
+    fitted, table = _fit_without(learner, data, params, columns, train, test)
     held_out = data.take(test, table=table)
     study = Study.of_groups(fitted, held_out, scoring, {}, Workers())
     metrics = Scoring(study.scorers, study.model, held_out).bind_unshuffled()
