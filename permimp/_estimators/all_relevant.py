@@ -9,12 +9,12 @@ from sklearn.utils.validation import check_is_fitted
 from permimp._data import Dataset, Groups, Move, as_table, resolve_groups
 from permimp._data.association import MOST_COLUMNS
 from permimp._data.grouping import correlated_groups
-from permimp._engine.folds import Folds
-from permimp._engine.refits import Refits
 from permimp._engine.reporting import deliver
 from permimp._engine.shuffling import LEAST_ROWS
 from permimp._estimators.refitting import RefittingSelector, Search
 from permimp._inference.p_values import correct
+from permimp._refitting.folds import Folds
+from permimp._refitting.refits import Refits
 from permimp._results.charts.selection import draw_rounds
 from permimp._results.importance import ImportanceResult
 from permimp._utils.arrays import Array

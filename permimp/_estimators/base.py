@@ -16,9 +16,9 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from permimp._data import Dataset, Table, as_table
-from permimp._engine.fitting import Trainer
 from permimp._models.kinds import RESPONSES, tags_of
 from permimp._models.wrappers import may_take_nan, unwrap
+from permimp._refitting.fitting import Trainer
 from permimp._utils.arrays import Array
 from permimp._utils.errors import warn
 

@@ -12,8 +12,6 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from permimp._data import Table, resolve_groups
-from permimp._engine.fitting import check_one_metric, check_refittable, scorers_before_fit
-from permimp._engine.folds import CrossValidation, make_folds
 from permimp._engine.measurement import CheckedInputs
 from permimp._engine.out_of_bag import measure_out_of_bag
 from permimp._engine.reporting import deliver
@@ -24,6 +22,8 @@ from permimp._models.bagging import check_bagged
 from permimp._models.columns import ColumnsChanged
 from permimp._models.kinds import is_fitted
 from permimp._models.wrappers import is_frozen
+from permimp._refitting.fitting import check_one_metric, check_refittable, scorers_before_fit
+from permimp._refitting.folds import CrossValidation, make_folds
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice, is_integer
 from permimp._utils.errors import warn

@@ -9,11 +9,11 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from permimp._data import Groups
-from permimp._engine.folds import Folds
-from permimp._engine.refits import Refits
 from permimp._engine.reporting import deliver
 from permimp._estimators.curve import FoldCurve, choose_size
 from permimp._estimators.refitting import RefittingSelector, Search
+from permimp._refitting.folds import Folds
+from permimp._refitting.refits import Refits
 from permimp._results.charts.selection import draw_curve
 from permimp._results.importance import ImportanceResult
 from permimp._utils.arrays import Array

@@ -11,14 +11,14 @@ from tqdm import tqdm
 
 from permimp._data import Dataset, Groups, resolve_groups
 from permimp._data.groups import check_disjoint
-from permimp._engine.fitting import Trainer, check_one_metric, check_refittable, is_classifier
-from permimp._engine.folds import split_target
-from permimp._engine.refits import Refits, Runner
 from permimp._engine.shuffling import ShuffleOptions
-from permimp._engine.splitting import Splitter
-from permimp._engine.subsets import Subset, fit_subset
 from permimp._estimators.base import BaseSelector
 from permimp._models.wrappers import is_frozen, layers
+from permimp._refitting.fitting import Trainer, check_one_metric, check_refittable, is_classifier
+from permimp._refitting.folds import split_target
+from permimp._refitting.refits import Refits, Runner
+from permimp._refitting.splitting import Splitter
+from permimp._refitting.subsets import Subset, fit_subset
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice
 from permimp._utils.errors import warn

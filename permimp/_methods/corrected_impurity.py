@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from permimp._data import Dataset, resolve_groups
-from permimp._engine.fitting import Trainer, check_refittable
 from permimp._engine.reporting import deliver, make_result
 from permimp._models.own_importances import cut_at_last_step, sum_by_group
 from permimp._models.pipelines import PipelineCut
 from permimp._models.wrappers import final_estimator
+from permimp._refitting.fitting import Trainer, check_refittable
 from permimp._results.importance import ImportanceResult
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, check_size

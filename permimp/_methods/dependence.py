@@ -11,10 +11,10 @@ from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from permimp._data import Dataset, Groups, Table, as_table, resolve_groups
 from permimp._data.encoding import column_numbers
 from permimp._data.groups import check_disjoint
-from permimp._engine.fitting import Trainer, check_refittable
 from permimp._engine.measurement import CheckedInputs, Measurement
 from permimp._engine.reporting import make_result
-from permimp._engine.subsets import fit_subset
+from permimp._refitting.fitting import Trainer, check_refittable
+from permimp._refitting.subsets import fit_subset
 from permimp._results.importance import ImportanceResult
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, check_size

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from permimp._data import Dataset, Groups, resolve_groups
-from permimp._engine.fitting import (
+from permimp._engine.measurement import CheckedInputs, check_baselines
+from permimp._engine.reporting import deliver, make_result
+from permimp._inference.standard_errors import SamplingVariance, scale_batches
+from permimp._refitting.fitting import (
     Trainer,
     check_refittable,
     scorers_before_fit,
 )
-from permimp._engine.folds import Folds, make_folds
-from permimp._engine.measurement import CheckedInputs, check_baselines
-from permimp._engine.pooling import join_folds
-from permimp._engine.reporting import deliver, make_result
-from permimp._engine.subsets import fit_subset
-from permimp._inference.standard_errors import SamplingVariance, scale_batches
+from permimp._refitting.folds import Folds, make_folds
+from permimp._refitting.pooling import join_folds
+from permimp._refitting.subsets import fit_subset
 from permimp._results.importance import ImportanceResult
 from permimp._scoring.binding import Scoring
 from permimp._scoring.metric import Metric

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from permimp._data import Dataset, Groups, resolve_groups, take_rows
-from permimp._engine.fitting import Trainer, check_refittable
 from permimp._engine.reporting import deliver, make_result
 from permimp._models.own_importances import cut_at_last_step, own_importances, sum_by_group
+from permimp._refitting.fitting import Trainer, check_refittable
 from permimp._results.importance import ImportanceResult
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, check_size

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from permimp._data import Dataset, resolve_groups
-from permimp._engine.folds import CrossValidation, Folds, make_folds
 from permimp._engine.measurement import CheckedInputs
 from permimp._engine.reporting import deliver
 from permimp._engine.shuffling import ShuffleOptions
+from permimp._refitting.folds import CrossValidation, Folds, make_folds
 from permimp._utils.seeds import as_random_state, draw_seed
 from permimp._utils.workers import Workers
 

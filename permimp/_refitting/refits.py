@@ -9,15 +9,15 @@ import numpy as np
 from tqdm import tqdm
 
 from permimp._data import Groups
-from permimp._engine.fitting import Trainer, check_one_metric, is_classifier, scorers_before_fit
-from permimp._engine.folds import Folds, split_target
-from permimp._engine.log_loss import LOG_LOSS
 from permimp._engine.measurement import CheckedInputs, check_baselines
-from permimp._engine.pooling import join_folds
 from permimp._engine.shuffling import ShuffleOptions
-from permimp._engine.subsets import Subset, fit_subset
 from permimp._models.classes import classes_of
 from permimp._models.model import Model
+from permimp._refitting.fitting import Trainer, check_one_metric, is_classifier, scorers_before_fit
+from permimp._refitting.folds import Folds, split_target
+from permimp._refitting.log_loss import LOG_LOSS
+from permimp._refitting.pooling import join_folds
+from permimp._refitting.subsets import Subset, fit_subset
 from permimp._results.importance import ImportanceResult
 from permimp._scoring.binding import Scoring
 from permimp._scoring.metric import Metric

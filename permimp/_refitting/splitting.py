@@ -9,8 +9,8 @@ import numpy as np
 from sklearn.model_selection import PredefinedSplit, check_cv
 
 from permimp._data import Dataset, factorize
-from permimp._engine.fitting import is_classifier
-from permimp._engine.folds import Folds, check_cv_argument, make_folds, split_target
+from permimp._refitting.fitting import is_classifier
+from permimp._refitting.folds import Folds, check_cv_argument, make_folds, split_target
 from permimp._utils.arrays import Array
 from permimp._utils.seeds import draw_seed
 

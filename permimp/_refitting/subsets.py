@@ -8,8 +8,8 @@ import numpy as np
 
 from permimp._data import Dataset, Groups, Table, as_table
 from permimp._data.constants import hold_constant, typical_row
-from permimp._engine.fitting import Trainer
 from permimp._models.columns import may_name_columns
+from permimp._refitting.fitting import Trainer
 from permimp._utils.arrays import Array
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from sklearn.model_selection import check_cv
 
 from permimp._data import Dataset, Groups, as_array, check_length
-from permimp._engine.fitting import Trainer, is_classifier, scorers_before_fit
 from permimp._engine.measurement import CheckedInputs
-from permimp._engine.pooling import join_folds
 from permimp._engine.shuffling import ShuffleOptions
+from permimp._refitting.fitting import Trainer, is_classifier, scorers_before_fit
+from permimp._refitting.pooling import join_folds
 from permimp._results.importance import ImportanceResult
 from permimp._utils.arrays import Array
 from permimp._utils.checks import count_samples, is_integer
