@@ -14,8 +14,8 @@ from permimp._engine.reporting import NOISE, notes_of
 from permimp._models.model import Model, as_model
 from permimp._models.responses import RESPONSE_METHODS, Response, find_method
 from permimp._results.attribution import Attribution
-from permimp._scoring.output_tallies import RawOutputs
-from permimp._scoring.tallies import Tally
+from permimp._scoring.tallies.base import Tally
+from permimp._scoring.tallies.outputs import RawOutputs
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice, check_size, figure
 from permimp._utils.errors import listing, warn

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from permimp._algorithms import Algorithm
-from permimp._scoring.exact_tally import ExactTally
-from permimp._scoring.influence_tally import InfluenceTally
-from permimp._scoring.metric import Metric
-from permimp._scoring.row_tally import RowTally
-from permimp._scoring.tallies import Scope, Summary, Tally, WholeTally
+from permimp._scoring.metrics.metric import Metric
+from permimp._scoring.tallies.all_pairs import ExactTally
+from permimp._scoring.tallies.base import Scope, Summary, Tally, WholeTally
+from permimp._scoring.tallies.influence import InfluenceTally
+from permimp._scoring.tallies.row_losses import RowTally
 from permimp._utils.arrays import LINE, Array, slices
 from permimp._utils.compiler_state import compiler_problem
 from permimp._utils.memory import items_per_chunk

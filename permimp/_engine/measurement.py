@@ -13,7 +13,7 @@ from permimp._engine.reporting import deliver, make_result, notes_of
 from permimp._models.model import Model, as_model
 from permimp._results.importance import ImportanceResult
 from permimp._scoring.binding import Scoring
-from permimp._scoring.metric import Metric
+from permimp._scoring.metrics.metric import Metric
 from permimp._scoring.resolve import is_several, resolve_scorers
 from permimp._scoring.scorers import Scorer
 from permimp._utils.arrays import Array

@@ -14,9 +14,9 @@ from permimp._inference import cautions
 from permimp._inference.standard_errors import scale_batches
 from permimp._results.importance import ImportanceResult
 from permimp._scoring.binding import may_be_row_mean
-from permimp._scoring.metric import Metric
+from permimp._scoring.metrics.metric import Metric
 from permimp._scoring.scorers import Scorer
-from permimp._scoring.tallies import Summary
+from permimp._scoring.tallies.base import Summary
 from permimp._utils.checks import check_choice, check_count, check_size, count_samples
 from permimp.samplers import Shuffle, _Sampler
 from permimp.samplers._draws import BlockDraws, Draws, TooFewRows

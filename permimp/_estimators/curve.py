@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from permimp._scoring.metric import Metric
+from permimp._scoring.metrics.metric import Metric
 from permimp._utils.arrays import Array
 
 

@@ -20,7 +20,7 @@ from permimp._refitting.pooling import join_folds
 from permimp._refitting.subsets import fit_subset
 from permimp._results.importance import ImportanceResult
 from permimp._scoring.binding import Scoring
-from permimp._scoring.metric import Metric
+from permimp._scoring.metrics.metric import Metric
 from permimp._scoring.resolve import is_several
 from permimp._utils.arrays import Array
 from permimp._utils.seeds import draw_seed

@@ -11,7 +11,7 @@ from permimp._engine.reporting import deliver, make_result, notes_of
 from permimp._models.model import as_model
 from permimp._models.responses import RESPONSE_METHODS, Response, find_method
 from permimp._results.importance import ImportanceResult
-from permimp._scoring.output_tallies import MOST_POINTS, Curves, RawOutputs
+from permimp._scoring.tallies.outputs import MOST_POINTS, Curves, RawOutputs
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice
 from permimp._utils.workers import Workers

@@ -10,7 +10,7 @@ import numpy as np
 from permimp._algorithms import ALGORITHMS
 from permimp._engine.explaining import ExplainedRows, Explanation, check_predictions
 from permimp._results.attribution import Attribution
-from permimp._scoring.output_tallies import MeanChanges
+from permimp._scoring.tallies.outputs import MeanChanges
 from permimp._utils.arrays import Array, slices
 from permimp._utils.checks import check_choice, check_count
 from permimp._utils.errors import listing

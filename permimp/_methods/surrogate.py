@@ -11,7 +11,7 @@ from permimp._data import Table, as_table, combine_codes, factorize
 from permimp._data.encoding import column_numbers
 from permimp._engine.explaining import ExplainedRows, Explanation, check_predictions
 from permimp._results.attribution import Attribution
-from permimp._scoring.output_tallies import AllChanges
+from permimp._scoring.tallies.outputs import AllChanges
 from permimp._utils.arrays import Array, slices
 from permimp._utils.checks import check_count, check_size
 from permimp._utils.memory import items_per_chunk

@@ -20,7 +20,7 @@ from permimp._refitting.pooling import join_folds
 from permimp._refitting.subsets import Subset, fit_subset
 from permimp._results.importance import ImportanceResult
 from permimp._scoring.binding import Scoring
-from permimp._scoring.metric import Metric
+from permimp._scoring.metrics.metric import Metric
 from permimp._utils.arrays import Array
 from permimp._utils.seeds import draw_seed
 from permimp._utils.workers import Workers

@@ -10,7 +10,7 @@ import numpy as np
 
 from permimp._data import Dataset, as_array
 from permimp._models.model import Function, Model
-from permimp._scoring.metric import Metric, Scores, Target
+from permimp._scoring.metrics.metric import Metric, Scores, Target
 from permimp._scoring.replay import apply, as_score, replay
 from permimp._scoring.scorers import Scorer
 from permimp._utils.arrays import Array, Outputs

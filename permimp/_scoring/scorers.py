@@ -12,7 +12,7 @@ from sklearn.metrics import get_scorer, get_scorer_names, make_scorer
 
 from permimp._models.kinds import kind_of
 from permimp._models.model import Model
-from permimp._scoring.table import METRICS, MetricFacts
+from permimp._scoring.metrics.table import METRICS, MetricFacts
 from permimp._utils.errors import listing
 
 _MILD_OPTIONS = {"average", "labels", "multi_class", "multioutput", "pos_label", "zero_division"}

@@ -11,7 +11,7 @@ import numpy as np
 
 from permimp._algorithms.block import Additive, Block
 from permimp._inference.standard_errors import SamplingVariance
-from permimp._scoring.metric import Metric
+from permimp._scoring.metrics.metric import Metric
 from permimp._utils.arrays import Array, slices
 from permimp.samplers._draws import Draws
 

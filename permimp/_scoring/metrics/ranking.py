@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from permimp._scoring.metric import Statistic, Target
-from permimp._scoring.sorting import Sorted
+from permimp._scoring.metrics.metric import Statistic, Target
+from permimp._scoring.metrics.sorting import Sorted
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
 

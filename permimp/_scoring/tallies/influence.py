@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from permimp._scoring.metric import Metric, Statistic
-from permimp._scoring.row_sums import RowSums
-from permimp._scoring.tallies import Scope, Summary, WholeTally
+from permimp._scoring.metrics.metric import Metric, Statistic
+from permimp._scoring.tallies.base import Scope, Summary, WholeTally
+from permimp._scoring.tallies.row_sums import RowSums
 from permimp._utils.arrays import Array
 
 _ROUNDING = 1e-13  # of a score, relative to its size

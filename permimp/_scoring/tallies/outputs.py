@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 
 from permimp._algorithms.block import Additive, Block
-from permimp._scoring.metric import Metric, RowLoss
-from permimp._scoring.tallies import Scope, Summary, Tally
+from permimp._scoring.metrics.metric import Metric, RowLoss
+from permimp._scoring.tallies.base import Scope, Summary, Tally
 from permimp._utils.arrays import Array
 
 MOST_POINTS = 200  # of a curve

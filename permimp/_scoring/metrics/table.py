@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from permimp._scoring import classification, confusion, ranking, regression
-from permimp._scoring.metric import Scores
+from permimp._scoring.metrics import classification, confusion, ranking, regression
+from permimp._scoring.metrics.metric import Scores
 
 
 @dataclass(frozen=True)

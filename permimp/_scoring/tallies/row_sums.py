@@ -3,7 +3,7 @@
 import numpy as np
 
 from permimp._inference.standard_errors import SamplingVariance, without_double_noise
-from permimp._scoring.tallies import Scope
+from permimp._scoring.tallies.base import Scope
 from permimp._utils.arrays import Array, slices
 
 _AT_ONCE = 2**15  # sums, so that no copy of them all is made
@@ -53,7 +53,7 @@ class RowSums:
         mass = np.zeros(0) if self._mass is None else self._mass[rows]
         mass = np.require(mass, requirements=["C", "W"])
         if self._scope.compiled:
-            from permimp._scoring.compiled import add_paired
+            from permimp._scoring.tallies.compiled import add_paired
 
             add_paired(rises, groups, donors, rows.start, mass, influence, squares, cross)
             return

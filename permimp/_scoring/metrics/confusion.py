@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from permimp._scoring.metric import Statistic, Target
+from permimp._scoring.metrics.metric import Statistic, Target
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
 

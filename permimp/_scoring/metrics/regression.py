@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import xlogy
 
-from permimp._scoring.metric import RowLoss, Statistic, Target
+from permimp._scoring.metrics.metric import RowLoss, Statistic, Target
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
 

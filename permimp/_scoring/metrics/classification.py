@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from permimp._scoring.metric import RowLoss, Target
+from permimp._scoring.metrics.metric import RowLoss, Target
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from permimp._algorithms.block import Additive, Block
-from permimp._scoring import pairs
-from permimp._scoring.metric import Metric
-from permimp._scoring.row_tally import RowTally
-from permimp._scoring.tallies import Scope, Summary
+from permimp._scoring.metrics.metric import Metric
+from permimp._scoring.tallies import pairs
+from permimp._scoring.tallies.base import Scope, Summary
+from permimp._scoring.tallies.row_losses import RowTally
 from permimp._utils.arrays import Array
 
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from permimp._algorithms.block import Additive, Block
-from permimp._scoring.metric import Metric
-from permimp._scoring.row_sums import RowSums
-from permimp._scoring.tallies import Scope, Summary, Tally
+from permimp._scoring.metrics.metric import Metric
+from permimp._scoring.tallies.base import Scope, Summary, Tally
+from permimp._scoring.tallies.row_sums import RowSums
 from permimp._utils.arrays import LINE, Array, aligned_zeros, slices
 
 _MOST_ROWS = 2**16  # at a time, so that a tall block needs no room for copies
@@ -71,7 +71,7 @@ class RowTally(Tally):
             self.sums.add(rises, groups, donors, rows)
 
     def add_terms(self, terms: Array, additive: Additive) -> None:
-        from permimp._scoring.compiled import add_squared_rises
+        from permimp._scoring.tallies.compiled import add_squared_rises
 
         errors, factor = self._errors()
         weights, donors = factor * self.rule.weights, self.donors[0].T.astype(np.int32, order="C")

@@ -1,0 +1,1 @@
+"""Metrics that score many shuffles at once."""

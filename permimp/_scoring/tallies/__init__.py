@@ -1,0 +1,1 @@
+"""Running sums that reduce blocks of outputs without keeping them."""
