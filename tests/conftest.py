@@ -25,8 +25,8 @@ settings.load_profile("quick")
 def no_job_is_too_small(request, monkeypatch):
     """Otherwise the algorithm for a small job would depend on what is compiled already."""
     if request.path.stem != "test_compiler":
-        monkeypatch.setattr("permimp._algorithms.neighbors._SMALL_JOB", 0)
-        monkeypatch.setattr("permimp._algorithms.trees.patience._SMALL_JOB", 0)
+        monkeypatch.setattr("permimp._algorithms.distances.neighbors._SMALL_JOB", 0)
+        monkeypatch.setattr("permimp._algorithms.trees.compile_cost._SMALL_JOB", 0)
 
 
 @pytest.fixture(params=["pandas", "nullable pandas", "polars"])

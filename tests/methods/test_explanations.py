@@ -82,8 +82,8 @@ def test_the_definition(model, algorithm, expected, groups, coalitions, row):
 
 
 def test_a_small_job_on_trees_is_exact_too(monkeypatch):
-    monkeypatch.setattr("permimp._algorithms.trees.patience._SMALL_JOB", 1e18)
-    monkeypatch.setattr("permimp._algorithms.trees.patience.is_ready", lambda *_: False)
+    monkeypatch.setattr("permimp._algorithms.trees.compile_cost._SMALL_JOB", 1e18)
+    monkeypatch.setattr("permimp._algorithms.trees.compile_cost.is_ready", lambda *_: False)
     assert shapley_values(FOREST, ROWS, BACKGROUND).algorithm == "trees"
 
 

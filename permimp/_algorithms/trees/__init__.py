@@ -9,10 +9,10 @@ import numpy as np
 
 from permimp._algorithms.base import OutputRequest, Unknown, donors_of, one_of_each
 from permimp._algorithms.block import Block
-from permimp._algorithms.structured import RAW, Structured
+from permimp._algorithms.raw_scores import RAW, Structured
 from permimp._algorithms.trees import catboost, lightgbm, members, scikit, xgboost
+from permimp._algorithms.trees.compile_cost import check_compiler
 from permimp._algorithms.trees.format import Ensemble, Packed, pack, splits_by_column
-from permimp._algorithms.trees.patience import check_compiler
 from permimp._data import Table, combine_codes, factorize
 from permimp._models.kinds import kind_of
 from permimp._utils.arrays import LANES, Array, slices

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from permimp._algorithms.numbers import dense
+from permimp._algorithms.numeric_input import dense
 from permimp._data import Table, as_table
 from permimp._utils.arrays import Array
 

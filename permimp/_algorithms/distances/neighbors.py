@@ -7,15 +7,15 @@ import numpy as np
 from permimp._algorithms import heads
 from permimp._algorithms.base import OutputRequest, Unknown, donors_of, tiles
 from permimp._algorithms.block import Block
-from permimp._algorithms.numbers import dense, finite_numbers, rounding_of
-from permimp._algorithms.structured import RAW, Structured
+from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of
+from permimp._algorithms.raw_scores import RAW, Structured
 from permimp._models.kinds import kind_of
 from permimp._utils.arrays import Array, slices
 from permimp._utils.compiler_state import compiler_problem, is_ready
 from permimp._utils.errors import Declined
 from permimp._utils.memory import items_per_chunk
 
-_SEARCH = "permimp._algorithms.neighbor_search"
+_SEARCH = "permimp._algorithms.distances.neighbor_search"
 _POWERS = {"euclidean": 2, "l2": 2, "manhattan": 1, "cityblock": 1, "l1": 1}
 _SMALL_JOB = 2e8  # distances; the model computes so many in under a second
 _MOST_TIES = 0.3  # share of the rows
@@ -60,7 +60,7 @@ class Neighbors(Structured):
         self._adopt(head, raw, max(1e-8, 64 * rounding) * by_distance, ())
 
     def _search(self, groups: Sequence[Array], rows: Array, donors: Array) -> Array:
-        from permimp._algorithms.neighbor_search import mean_of_nearest
+        from permimp._algorithms.distances.neighbor_search import mean_of_nearest
 
         columns = np.concatenate(groups).astype(np.int64)
         starts = np.cumsum([0, *map(len, groups)])

@@ -7,9 +7,9 @@ from scipy import sparse
 
 from permimp._algorithms import heads
 from permimp._algorithms.base import Algorithm, OutputRequest, Unknown
-from permimp._algorithms.layer import read_perceptron
-from permimp._algorithms.linear import ColumnTerms, Linear
-from permimp._algorithms.numbers import dense, finite_numbers, rounding_of
+from permimp._algorithms.linear.additive import ColumnTerms, Linear
+from permimp._algorithms.linear.first_layer import read_perceptron
+from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of
 from permimp._data import as_table
 from permimp._models.affine import weights_before
 from permimp._models.kinds import kind_of

@@ -8,7 +8,7 @@ import numpy as np
 
 from permimp._algorithms.base import Algorithm, donors_of, tiles
 from permimp._algorithms.block import Block
-from permimp._algorithms.brute import Brute
+from permimp._algorithms.calling.brute import Brute
 from permimp._data import Move, Table
 from permimp._utils.arrays import Array
 from permimp._utils.memory import items_per_chunk

@@ -8,9 +8,9 @@ import numpy as np
 
 from permimp._algorithms import heads
 from permimp._algorithms.base import Algorithm, OutputRequest, Unknown
-from permimp._algorithms.layer import Layer, Network
-from permimp._algorithms.numbers import dense, rounding_of
-from permimp._algorithms.radial import Radial
+from permimp._algorithms.distances.radial import Radial
+from permimp._algorithms.linear.first_layer import Layer, Network
+from permimp._algorithms.numeric_input import dense, rounding_of
 from permimp._models.kinds import kind_of
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined

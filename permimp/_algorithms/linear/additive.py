@@ -10,8 +10,8 @@ from scipy import sparse
 from permimp._algorithms import heads
 from permimp._algorithms.base import OutputRequest, donors_of, tiles
 from permimp._algorithms.block import Additive, Block
-from permimp._algorithms.numbers import column_sizes, swamping_size
-from permimp._algorithms.structured import RAW, Structured
+from permimp._algorithms.numeric_input import column_sizes, swamping_size
+from permimp._algorithms.raw_scores import RAW, Structured
 from permimp._utils.arrays import Array, slices
 from permimp._utils.memory import items_per_chunk
 

@@ -7,8 +7,8 @@ import numpy as np
 from permimp._algorithms.base import OutputRequest, donors_of, tiles
 from permimp._algorithms.block import Block
 from permimp._algorithms.heads import Head
-from permimp._algorithms.numbers import dense, finite_numbers, rounding_of
-from permimp._algorithms.structured import RAW, Structured
+from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of
+from permimp._algorithms.raw_scores import RAW, Structured
 from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined
 from permimp._utils.memory import items_per_chunk

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from permimp._algorithms.block import Block, assemble
-from permimp._algorithms.computed import MOST_DISORDER, Computed
+from permimp._algorithms.checked import MOST_DISORDER, Computed
 from permimp._algorithms.heads import Head, identity
 from permimp._data.probe import Probe, probes
 from permimp._utils.arrays import Array, Outputs

@@ -16,7 +16,7 @@ from permimp._algorithms.base import (
     tiles,
 )
 from permimp._algorithms.block import Block, assemble
-from permimp._algorithms.computed import MODEL_LOCK, Computed, moves_of
+from permimp._algorithms.checked import MODEL_LOCK, Computed, moves_of
 from permimp._algorithms.heads import lead
 from permimp._data import as_table, combine_codes
 from permimp._data.probe import probes

@@ -1,0 +1,1 @@
+"""The algorithms that call the model, and so work for any model."""

@@ -1,0 +1,1 @@
+"""Models that compare a row with stored rows: kernel machines and nearest neighbours."""

@@ -1,0 +1,1 @@
+"""Models that begin with a sum of one term for each column."""

@@ -1,0 +1,1 @@
+"""Pipelines and meta-estimators, whose parts each get their own algorithm."""
