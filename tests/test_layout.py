@@ -10,6 +10,7 @@ import permimp
 STAGES = [
     "_estimators",
     "_methods",
+    "_refitting",
     "_engine",
     "_results",
     "_scoring",

@@ -98,14 +98,16 @@ class Algorithm(ABC):
     def baseline(self, rows: Array) -> Outputs:
         return {method: outputs[rows] for method, outputs in self.unshuffled.items()}
 
-    def kinds(self, columns: Array) -> Array:
+    def donor_codes(self, columns: Array) -> Array:
         """Number the rows from 0, so that those with one number are alike as donors."""
         return self.request.table.codes(columns)
 
-    def pairs(self, groups: Sequence[Array], rows: Array, kinds: list[Array]) -> Iterator[Block]:
+    def pairs(
+        self, groups: Sequence[Array], rows: Array, donor_codes: list[Array]
+    ) -> Iterator[Block]:
         """Let each row meet one donor of each kind, in blocks of one group."""
-        for group, (columns, kind) in enumerate(zip(groups, kinds, strict=True)):
-            donors = one_of_each(kind)
+        for group, (columns, kind) in enumerate(zip(groups, donor_codes, strict=True)):
+            donors = one_row_per_code(kind)
             everywhere = np.broadcast_to(donors[None, :, None], (1, len(donors), len(rows)))
             for block in self.blocks([columns], rows, everywhere):
                 yield replace(block, groups=np.array([group]))
@@ -127,10 +129,10 @@ class Algorithm(ABC):
         return sum(max(8, outputs[:1].nbytes) for outputs in self.unshuffled.values())
 
 
-def one_of_each(kinds: Array) -> Array:
+def one_row_per_code(donor_codes: Array) -> Array:
     """Return a row of each kind."""
-    rows = np.empty(kinds.max() + 1, dtype=np.int32)
-    rows[kinds] = np.arange(len(kinds))
+    rows = np.empty(donor_codes.max() + 1, dtype=np.int32)
+    rows[donor_codes] = np.arange(len(donor_codes))
     return rows
 
 

@@ -18,7 +18,7 @@ MOST_DISORDER = 1e-3  # share of the pairs of rows
 MODEL_LOCK = threading.RLock()
 
 
-class Computed(Algorithm):
+class CheckedAlgorithm(Algorithm):
     def __init__(self, request: OutputRequest) -> None:
         super().__init__(request)
         request.check_outputs_suffice()

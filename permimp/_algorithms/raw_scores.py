@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from permimp._algorithms.block import Block, assemble
-from permimp._algorithms.checked import MOST_DISORDER, Computed
+from permimp._algorithms.checked import MOST_DISORDER, CheckedAlgorithm
 from permimp._algorithms.heads import Head, identity
 from permimp._data.probe import Probe, probes
 from permimp._utils.arrays import Array, Outputs
@@ -17,7 +17,7 @@ from permimp._utils.rounding import scale_of
 RAW = "raw"
 
 
-class Structured(Computed):
+class RawScoreAlgorithm(CheckedAlgorithm):
     """Computes raw sums itself and passes them through the model's head.
 
     A subclass prepares its own state and then calls ``_adopt``, which checks it.

@@ -154,8 +154,10 @@ class Job:
         if self.draws is None and count > _MOST_PREDICTIONS:
             if self.algorithm.cheap_pairs or self._by_terms:
                 return
-            kinds = (int(self.algorithm.kinds(group).max()) + 1 for group in self.groups)
-            count = self._n_rows * sum(kinds)
+            donor_codes = (
+                int(self.algorithm.donor_codes(group).max()) + 1 for group in self.groups
+            )
+            count = self._n_rows * sum(donor_codes)
         if count > _MOST_PREDICTIONS:
             raise ValueError(
                 f"All pairs of row and donor would take {count:,} predictions, and the limit is "
@@ -164,8 +166,12 @@ class Job:
 
     def _tallies(self, chunk: range, span: slice) -> list[Tally]:
         paired = self.draws is None and not self._by_terms
-        kinds = [self.algorithm.kinds(self.groups[group]) for group in chunk] if paired else []
-        scope = Scope(chunk, span, self.draws, kinds, self.intervals, self.per_row, self._compiled)
+        donor_codes = (
+            [self.algorithm.donor_codes(self.groups[group]) for group in chunk] if paired else []
+        )
+        scope = Scope(
+            chunk, span, self.draws, donor_codes, self.intervals, self.per_row, self._compiled
+        )
         return [t(metric, scope) for t, metric in zip(self._tally_types, self.metrics, strict=True)]
 
     def _work(self, task: tuple[range, slice]) -> list[Any]:
@@ -179,7 +185,7 @@ class Job:
         for repeats, donors in rounds:
             stop_if_cancelled()
             if repeats is None or donors is None:
-                blocks = algorithm.pairs(groups, rows, tallies[0].scope.kinds)
+                blocks = algorithm.pairs(groups, rows, tallies[0].scope.donor_codes)
             else:
                 blocks = algorithm.blocks(groups, rows, donors[..., span])
                 for tally in tallies:

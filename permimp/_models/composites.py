@@ -66,7 +66,7 @@ def cut_forwarder(selector: Any, table: Table) -> PipelineCut:
     return PipelineCut([], selector.estimator_, table, sources)
 
 
-class StandIn:
+class ReplayedMember:
     """Looks like a member, but ``answer(method, X)`` gives its outputs."""
 
     def __init__(self, member: Any, answer: Callable[[str, Any], Array]) -> None:
@@ -113,9 +113,9 @@ class Wrapper:
         """Return a shallow copy. A ``blind`` one takes any one column in place of X."""
         twin, items = copy.copy(self._estimator), []
         for item, member, answer in zip(self._items, self.members, answers, strict=True):
-            items.append(copy.copy(item) if self._layout.inside else StandIn(member, answer))
+            items.append(copy.copy(item) if self._layout.inside else ReplayedMember(member, answer))
             if self._layout.inside:
-                setattr(items[-1], self._layout.inside, StandIn(member, answer))
+                setattr(items[-1], self._layout.inside, ReplayedMember(member, answer))
         fields = vars(twin)
         fields[self._where] = items if isinstance(fields[self._where], list | tuple) else items[0]
         fields |= {name: quiet for name, quiet in (("n_jobs", 1), ("verbose", 0)) if name in fields}

@@ -21,7 +21,7 @@ _TIE_SLACK = 5e-4  # by which a rank metric moves where the model's own rounding
 
 def may_be_row_mean(scorer: Scorer) -> bool:
     """Tell, before there is a model to call, whether a metric is a mean of per-row losses."""
-    return scorer.usual is not None and scorer.usual.row_loss is not None
+    return scorer.upright_facts is not None and scorer.upright_facts.row_loss is not None
 
 
 class Scoring:
@@ -133,7 +133,7 @@ class Scoring:
             return baseline is None or np.allclose(found.baseline, baseline, tolerance, slack, True)
 
         fast = None
-        build = (facts.row_loss or facts.influence) if (facts := scorer.usual) else None
+        build = (facts.row_loss or facts.influence) if (facts := scorer.upright_facts) else None
         if build is not None and not data.params:
             with suppress(Declined, TypeError):  # the latter for an option that it lacks
                 fast = metric(build(Target.of(data, model, response, responses), **recipe.options))

@@ -13,7 +13,7 @@ from permimp._scoring.scorers import Scorer
 from permimp._utils.arrays import Array
 
 
-class StandIn:
+class EchoEstimator:
     """An estimator with the model's tags and classes, whose one method returns what it gets."""
 
     def __init__(self, model: Model, response: str) -> None:
@@ -45,9 +45,9 @@ def replay(
     scorer: Scorer, model: Model, response: str, data: Dataset, shape: tuple[int, ...]
 ) -> Callable[[Array], Array]:
     """Return a function that scores trials one by one. ``shape`` is that of one's responses."""
-    stand_in = StandIn(model, response)
+    echo = EchoEstimator(model, response)
     return lambda trials: np.array(
-        [as_score(apply(scorer, stand_in, trial.reshape(shape), data), scorer) for trial in trials]
+        [as_score(apply(scorer, echo, trial.reshape(shape), data), scorer) for trial in trials]
     )
 
 

@@ -74,7 +74,7 @@ class Scorer:
         return self.recipe is not None and self.recipe.sign < 0
 
     @property
-    def usual(self) -> MetricFacts | None:
+    def upright_facts(self) -> MetricFacts | None:
         """The same, unless the scorer turns the metric upside down."""
         facts = self.facts
         return facts if facts is not None and facts.is_loss == self.is_loss else None
@@ -84,15 +84,23 @@ class Scorer:
         """The score of a perfect model, where it is known."""
         if self.is_loss:
             return 0.0
-        return None if self.usual is None or self.usual.best is None else float(self.usual.best)
+        return (
+            None
+            if self.upright_facts is None or self.upright_facts.best is None
+            else float(self.upright_facts.best)
+        )
 
     @property
     def title(self) -> str:
         """The plain name of the metric, unless an option makes it another one."""
-        if self.usual is None or self.recipe is None or self.recipe.options.keys() - _MILD_OPTIONS:
+        if (
+            self.upright_facts is None
+            or self.recipe is None
+            or self.recipe.options.keys() - _MILD_OPTIONS
+        ):
             return ""
         average = self.recipe.options.get("average")
-        return self.usual.title + ("" if average in (None, "binary") else f" ({average})")
+        return self.upright_facts.title + ("" if average in (None, "binary") else f" ({average})")
 
 
 def accepts(function: Callable[..., Any], name: str = "sample_weight") -> bool:

@@ -8,7 +8,7 @@ from permimp._algorithms import heads
 from permimp._algorithms.base import OutputRequest, Unknown, donors_of, tiles
 from permimp._algorithms.block import Block
 from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of
-from permimp._algorithms.raw_scores import RAW, Structured
+from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._models.kinds import kind_of
 from permimp._utils.arrays import Array, slices
 from permimp._utils.compiler_state import compiler_problem, is_ready
@@ -22,7 +22,7 @@ _MOST_TIES = 0.3  # share of the rows
 _DISTANCES_PER_CALL = 2e8  # a fraction of a second, so that Ctrl-C gets through
 
 
-class Neighbors(Structured):
+class Neighbors(RawScoreAlgorithm):
     """The raw sums are the neighbours' mean target. Where the last one ties, the model is asked."""
 
     name = "neighbors"

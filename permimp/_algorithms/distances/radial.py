@@ -8,7 +8,7 @@ from permimp._algorithms.base import OutputRequest, donors_of, tiles
 from permimp._algorithms.block import Block
 from permimp._algorithms.heads import Head
 from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of
-from permimp._algorithms.raw_scores import RAW, Structured
+from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined
 from permimp._utils.memory import items_per_chunk
@@ -18,7 +18,7 @@ _OUT_OF_REACH = 30  # exp(-30 ** 2) is 0 in float64
 _MOST_SQUARE = 1e6  # of a vector's length; the exponents are differences of such squares
 
 
-class Radial(Structured):
+class Radial(RawScoreAlgorithm):
     """``raw = exp(-gamma * squared distances to the vectors) @ duals + intercept``.
 
     A group costs two exponentials per row and vector, however many repeats there are.

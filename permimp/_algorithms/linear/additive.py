@@ -11,12 +11,12 @@ from permimp._algorithms import heads
 from permimp._algorithms.base import OutputRequest, donors_of, tiles
 from permimp._algorithms.block import Additive, Block
 from permimp._algorithms.numeric_input import column_sizes, swamping_size
-from permimp._algorithms.raw_scores import RAW, Structured
+from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._utils.arrays import Array, slices
 from permimp._utils.memory import items_per_chunk
 
 
-class Linear(Structured):
+class Linear(RawScoreAlgorithm):
     """``raw`` is ``X @ weights`` plus a constant."""
 
     name = "linear"

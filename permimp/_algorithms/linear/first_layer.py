@@ -10,7 +10,7 @@ from permimp._algorithms import heads
 from permimp._algorithms.base import OutputRequest, donors_of
 from permimp._algorithms.block import Block
 from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of, swamping_size
-from permimp._algorithms.raw_scores import RAW, Structured
+from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined
 from permimp._utils.memory import items_per_chunk
@@ -29,7 +29,7 @@ class Network:
     rounding: float
 
 
-class Layer(Structured):
+class Layer(RawScoreAlgorithm):
     by_rows = True
     in_threads = False  # its many short NumPy calls would queue for the GIL
 

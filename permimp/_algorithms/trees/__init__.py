@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from permimp._algorithms.base import OutputRequest, Unknown, donors_of, one_of_each
+from permimp._algorithms.base import OutputRequest, Unknown, donors_of, one_row_per_code
 from permimp._algorithms.block import Block
-from permimp._algorithms.raw_scores import RAW, Structured
+from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._algorithms.trees import catboost, lightgbm, members, scikit, xgboost
 from permimp._algorithms.trees.compile_cost import check_compiler
 from permimp._algorithms.trees.format import Ensemble, Packed, pack, splits_by_column
@@ -30,7 +30,7 @@ READERS: dict[str, Callable[[Any, Table], Ensemble]] = {
 _STEPS_PER_CALL = 1.5e7  # of a row or its donors, down one split
 
 
-class Trees(Structured):
+class Trees(RawScoreAlgorithm):
     name = "trees"
     by_rows = cheap_pairs = compiled = True
 
@@ -153,29 +153,31 @@ class Trees(Structured):
             ranks[:, j], splits[own, 1] = below[intervals] - 1, below[cut_of]
         return ranks, splits.ravel()
 
-    def kinds(self, columns: Array) -> Array:
+    def donor_codes(self, columns: Array) -> Array:
         ranks = self._ranked[0]
         return combine_codes((ranks[:, j].astype(int) for j in self._columns(columns)), len(ranks))
 
-    def pairs(self, groups: Sequence[Array], rows: Array, kinds: list[Array]) -> Iterator[Block]:
+    def pairs(
+        self, groups: Sequence[Array], rows: Array, donor_codes: list[Array]
+    ) -> Iterator[Block]:
         coded = self._trees.coded
         ordered = np.array([len(g) == 1 and not coded[self._columns(g)[0]] for g in groups])
         for position in np.flatnonzero(~ordered).tolist():
-            for block in super().pairs([groups[position]], rows, [kinds[position]]):
+            for block in super().pairs([groups[position]], rows, [donor_codes[position]]):
                 yield Block(np.array([position]), block.repeats, block.rows, block.outputs)
         singles = np.flatnonzero(ordered)
         for layer in _disjoint_layers(
             [groups[k] for k in singles.tolist()], self.request.table.n_columns
         ):
-            yield from self._ranges(groups, singles[layer], rows, kinds)
+            yield from self._ranges(groups, singles[layer], rows, donor_codes)
 
     def _ranges(
-        self, groups: Sequence[Array], positions: Array, rows: Array, kinds: list[Array]
+        self, groups: Sequence[Array], positions: Array, rows: Array, donor_codes: list[Array]
     ) -> Iterator[Block]:
         from permimp._algorithms.trees.compiled import sweep_ranges
 
         (ranks, splits), width = self._ranked, self._raw.shape[1]
-        donors = [one_of_each(kinds[position]) for position in positions]
+        donors = [one_row_per_code(donor_codes[position]) for position in positions]
         columns = self._columns(np.concatenate([groups[position] for position in positions]))
         edges = np.cumsum([0, *map(len, donors)])
         starts, stops = np.zeros((2, ranks.shape[1]), dtype=np.int64)

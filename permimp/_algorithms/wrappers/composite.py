@@ -12,11 +12,11 @@ from permimp._algorithms.base import (
     OutputRequest,
     Unknown,
     donors_of,
-    one_of_each,
+    one_row_per_code,
     tiles,
 )
 from permimp._algorithms.block import Block, assemble
-from permimp._algorithms.checked import MODEL_LOCK, Computed, moves_of
+from permimp._algorithms.checked import MODEL_LOCK, CheckedAlgorithm, moves_of
 from permimp._algorithms.heads import lead
 from permimp._data import as_table, combine_codes
 from permimp._data.probe import probes
@@ -39,7 +39,7 @@ class _Member:
     inputs_of: ColumnMap
 
 
-class Composite(Computed):
+class Composite(CheckedAlgorithm):
     """``choose`` picks the algorithm for each member."""
 
     rounds_by_batch = True
@@ -186,18 +186,20 @@ class Composite(Computed):
                 tile = Block(np.arange(part.start, part.stop), repeats, span, {})
                 yield from self._combine(tile, found, groups, rows, donors)
 
-    def kinds(self, columns: Array) -> Array:
+    def donor_codes(self, columns: Array) -> Array:
         if self._wrapper.reads_columns:
-            return super().kinds(columns)
+            return super().donor_codes(columns)
         return combine_codes(
-            map(partial(_kinds, columns), self._members), self.request.table.n_rows
+            map(partial(_donor_codes, columns), self._members), self.request.table.n_rows
         )
 
-    def pairs(self, groups: Sequence[Array], rows: Array, kinds: list[Array]) -> Iterator[Block]:
-        for group, (columns, kind) in enumerate(zip(groups, kinds, strict=True)):
-            drawn = one_of_each(kind)
+    def pairs(
+        self, groups: Sequence[Array], rows: Array, donor_codes: list[Array]
+    ) -> Iterator[Block]:
+        for group, (columns, kind) in enumerate(zip(groups, donor_codes, strict=True)):
+            drawn = one_row_per_code(kind)
             donors = np.broadcast_to(drawn[None, :, None], (1, len(drawn), len(rows)))
-            members = [(member, _kinds(columns, member)) for member in self._members]
+            members = [(member, _donor_codes(columns, member)) for member in self._members]
             for span in slices(len(rows), items_per_chunk(len(drawn) * self._held_bytes, 8)):
                 found = [_paired(*member, columns, rows[span], drawn) for member in members]
                 tile = Block(np.array([group]), slice(0, len(drawn)), span, {})
@@ -250,14 +252,16 @@ def _shuffled(member: _Member, groups: Sequence[Array], rows: Array, donors: Arr
     return assemble(placed, shape, member.algorithm.baseline(rows), fill=len(seen) < len(groups))
 
 
-def _kinds(columns: Array, member: _Member) -> Array:
-    return member.algorithm.kinds(member.inputs_of(columns))
+def _donor_codes(columns: Array, member: _Member) -> Array:
+    return member.algorithm.donor_codes(member.inputs_of(columns))
 
 
-def _paired(member: _Member, kinds: Array, columns: Array, rows: Array, donors: Array) -> Outputs:
+def _paired(
+    member: _Member, donor_codes: Array, columns: Array, rows: Array, donors: Array
+) -> Outputs:
     """The member meets only the kinds of donor that it tells apart itself."""
     mapped, algorithm = member.inputs_of(columns), member.algorithm
-    blocks = algorithm.pairs([mapped], rows, [kinds]) if len(mapped) else ()
-    shape = 1, kinds.max() + 1, len(rows)
+    blocks = algorithm.pairs([mapped], rows, [donor_codes]) if len(mapped) else ()
+    shape = 1, donor_codes.max() + 1, len(rows)
     found = assemble(blocks, shape, algorithm.baseline(rows), fill=not len(mapped))
-    return {method: outputs.take(kinds[donors], axis=1) for method, outputs in found.items()}
+    return {method: outputs.take(donor_codes[donors], axis=1) for method, outputs in found.items()}

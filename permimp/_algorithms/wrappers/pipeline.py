@@ -55,11 +55,13 @@ class Piped(Algorithm):
     def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         return self._inner.blocks(self._mapped(groups), rows, donors)
 
-    def kinds(self, columns: Array) -> Array:
-        return self._inner.kinds(self._cut.outputs_of(columns))
+    def donor_codes(self, columns: Array) -> Array:
+        return self._inner.donor_codes(self._cut.outputs_of(columns))
 
-    def pairs(self, groups: Sequence[Array], rows: Array, kinds: list[Array]) -> Iterator[Block]:
-        return self._inner.pairs(self._mapped(groups), rows, kinds)
+    def pairs(
+        self, groups: Sequence[Array], rows: Array, donor_codes: list[Array]
+    ) -> Iterator[Block]:
+        return self._inner.pairs(self._mapped(groups), rows, donor_codes)
 
     def exact_shapley(
         self, method: str, groups: Sequence[Array], coalitions: list[list[int]]

@@ -15,7 +15,9 @@ class ExactTally(RowTally):
 
     def __init__(self, metric: Metric, scope: Scope) -> None:
         super().__init__(metric, scope)
-        self.shares = [np.bincount(kinds) / len(kinds) for kinds in scope.kinds]
+        self.shares = [
+            np.bincount(donor_codes) / len(donor_codes) for donor_codes in scope.donor_codes
+        ]
         for group, shares in enumerate(self.shares):
             self.totals[f"given {group}"] = np.zeros(len(shares))
 
@@ -66,6 +68,8 @@ class ExactTally(RowTally):
 
     def finish(self) -> Summary:
         if self.sums is not None:
-            for group, kinds in enumerate(self.scope.kinds):
-                self.totals["influence"][group] += self.totals[f"given {group}"][kinds] / len(kinds)
+            for group, donor_codes in enumerate(self.scope.donor_codes):
+                self.totals["influence"][group] += self.totals[f"given {group}"][donor_codes] / len(
+                    donor_codes
+                )
         return super().finish()

@@ -25,7 +25,7 @@ class Scope:
     groups: range
     span: slice  # of the measured rows
     draws: Draws | None  # None: every row meets every donor
-    kinds: list[Array]  # with no draws, for each group, which donors are alike
+    donor_codes: list[Array]  # with no draws, for each group, which donors are alike
     intervals: bool
     per_row: bool
     compiled: bool  # the job is worth the compiler

@@ -81,8 +81,8 @@ class Curves(_Changes):
         assert metric.by_row is not None
         self.weights, width = metric.by_row.weights, metric.outputs[0].size
         self.totals = {"drops": np.zeros((len(scope.groups), 1 + MOST_POINTS, width))}
-        for group, kinds in enumerate(scope.kinds):
-            self.totals[f"curve {group}"] = np.zeros((kinds.max() + 1, width))
+        for group, donor_codes in enumerate(scope.donor_codes):
+            self.totals[f"curve {group}"] = np.zeros((donor_codes.max() + 1, width))
 
     @classmethod
     def takes_terms(cls, metric: Metric, additive: Additive) -> bool:
@@ -106,6 +106,6 @@ class Curves(_Changes):
         self.totals["drops"][group, 1 : 1 + len(points)] = by_row[points]
 
     def finish(self) -> Summary:
-        for group, kinds in enumerate(self.scope.kinds):
-            self._summarise(group, self.totals[f"curve {group}"][kinds])
+        for group, donor_codes in enumerate(self.scope.donor_codes):
+            self._summarise(group, self.totals[f"curve {group}"][donor_codes])
         return super().finish()

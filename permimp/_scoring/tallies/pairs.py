@@ -41,7 +41,7 @@ def smooth(term: Array, weights: Array, rises: Rises) -> tuple[Array, Array]:
 
     Rows where the polynomial's last coefficients have not died away meet every distinct donor.
     """
-    values, kinds, counts = np.unique(term, return_inverse=True, return_counts=True)
+    values, donor_codes, counts = np.unique(term, return_inverse=True, return_counts=True)
     shares, own, given = counts / len(term), np.zeros(len(term)), np.zeros(len(values))
     left, middle, radius = np.arange(len(term)), (values[0] + values[-1]) / 2, np.ptp(values) / 2
     count = int(16 + 10 * radius)  # the logistic function has poles at a distance of pi
@@ -64,4 +64,4 @@ def smooth(term: Array, weights: Array, rises: Rises) -> tuple[Array, Array]:
         block = rises(values[:, None] - term[left[part]], left[part])
         own[left[part]] = shares @ block
         given += block @ weights[left[part]]
-    return own, given[kinds] / len(term)
+    return own, given[donor_codes] / len(term)
