@@ -12,7 +12,7 @@ from permimp._data import Move, Table
 from permimp._models.model import Model
 from permimp._utils.arrays import Array, Outputs, slices
 from permimp._utils.errors import Declined
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 
 
 class Unknown(Declined):
@@ -54,9 +54,9 @@ class OutputRequest:
 
 def _batch_rows(table: Table) -> int:
     # More rows gain little. Some models use much memory for each, or pass over them once per tree.
-    most = min(max(table.n_rows, 6000), items_per_chunk(table.row_bytes, 32))
+    most = min(max(table.n_rows, 6000), items_per_chunk(table.row_bytes, Share.BATCH))
     # Each batch has a cost for every column, so a wide table must not get tiny batches.
-    return max(most, min(1000, items_per_chunk(table.row_bytes, 3)))
+    return max(most, min(1000, items_per_chunk(table.row_bytes, Share.TASK)))
 
 
 def _batches(moves: Sequence[Move], size: int) -> Iterator[list[Move]]:

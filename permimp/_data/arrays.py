@@ -8,7 +8,7 @@ import numpy as np
 
 from permimp._data.table import Mixer, Move, Table, extreme_rows
 from permimp._utils.arrays import Array, slices
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 
 
 class ArrayTable(Table):
@@ -114,5 +114,7 @@ class _OneCopy(Mixer):
         self._copy[..., self._columns] = self._displaced
         return all(
             self._copy[part].tobytes() == self.table.rows(self.rows[part]).tobytes()
-            for part in slices(len(self.rows), items_per_chunk(self.table.row_bytes, 1024))
+            for part in slices(
+                len(self.rows), items_per_chunk(self.table.row_bytes, Share.SMALL_CACHE)
+            )
         )

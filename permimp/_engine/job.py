@@ -21,7 +21,7 @@ from permimp._scoring.tallies.influence import InfluenceTally
 from permimp._scoring.tallies.row_losses import RowTally
 from permimp._utils.arrays import LINE, Array, slices
 from permimp._utils.compiler_state import compiler_problem
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.workers import Workers, stop_if_cancelled
 from permimp.samplers._draws import Draws
 
@@ -52,7 +52,7 @@ class Job:
         """Return one summary per metric. ``cure`` ends the error about too many pairs."""
         if self.draws is None or self.draws.is_all_pairs:
             self._check_pairs(cure)
-        most_repeats = self._per_chunk(4 * self._n_rows, 4)
+        most_repeats = self._per_chunk(4 * self._n_rows, Share.DONORS)
         job = replace(self, draws=self.draws and self.draws.kept(most_repeats))
         chunks, spans = job._plan(workers)
         tasks = [*product(chunks, spans)]
@@ -107,7 +107,7 @@ class Job:
             return additive.plain or self._n_predictions > _WORTH_COMPILING
         plain = self.draws.shared and self.draws.units(0) is None and not self.per_row
         # Compiled code holds two cache lines for each row, and a linear model needs no copy of X.
-        has_room = self._n_rows <= self._per_chunk(2 * 8 * LINE, 4, copies=2)
+        has_room = self._n_rows <= self._per_chunk(2 * 8 * LINE, Share.DONORS, copies=2)
         return plain and has_room and self.rows is None and self._compiled
 
     @property
@@ -119,7 +119,9 @@ class Job:
 
     @property
     def _repeats_at_once(self) -> int:
-        return min(self._n_repeats, self._per_chunk(max(self._held_bytes, 4 * self._n_rows), 4))
+        return min(
+            self._n_repeats, self._per_chunk(max(self._held_bytes, 4 * self._n_rows), Share.DONORS)
+        )
 
     def _plan(self, workers: Workers) -> tuple[list[range], list[slice]]:
         """Return the chunks of groups and the spans of rows. Each pair of them is a task."""
@@ -136,7 +138,9 @@ class Job:
             else:
                 n_chunks = 1 if workers.count == 1 else math.ceil(2 * workers.count / n_spans)
         by_row = 8 * n_rows * (1 + self.per_row) * len(self.metrics)
-        room = self._per_chunk(max(by_row * 1.5, self._held_bytes * self._repeats_at_once), 3)
+        room = self._per_chunk(
+            max(by_row * 1.5, self._held_bytes * self._repeats_at_once), Share.TASK
+        )
         size = math.ceil(n_groups / max(n_chunks, math.ceil(n_groups / room)))
         if self._by_terms:  # compiled code takes so many groups at once
             size = min(LINE * math.ceil(size / LINE), room)

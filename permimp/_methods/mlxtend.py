@@ -11,7 +11,7 @@ from permimp._engine.measurement import CheckedInputs, Measurement
 from permimp._engine.reporting import deliver
 from permimp._utils.arrays import Array, slices
 from permimp._utils.checks import check_count, check_size
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.seeds import as_random_state
 from permimp._utils.workers import Workers
 from permimp.samplers._draws import Listed
@@ -62,9 +62,9 @@ def feature_importance_permutation(
     check_size("num_rounds", len(groups), num_rounds)
     measurement = Measurement(inputs, len(groups) * num_rounds)
     drops = np.empty((len(groups), num_rounds))
-    for rounds in slices(num_rounds, items_per_chunk(4 * n_rows * len(groups), 4)):
+    for rounds in slices(num_rounds, items_per_chunk(4 * n_rows * len(groups), Share.DONORS)):
         # With more groups than there is room for, there is one round at a time.
-        for part in slices(len(groups), items_per_chunk(4 * n_rows, 4)):
+        for part in slices(len(groups), items_per_chunk(4 * n_rows, Share.DONORS)):
             donors = np.empty((*drops[part, rounds].shape, n_rows), dtype=np.int32)
             for turn, group in np.ndindex(donors.shape[1::-1]):
                 donors[group, turn] = rng.permutation(n_rows)

@@ -14,7 +14,7 @@ from permimp._scoring.tallies.outputs import MeanChanges
 from permimp._utils.arrays import Array, slices
 from permimp._utils.checks import check_choice, check_count
 from permimp._utils.errors import listing
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.seeds import as_random_state
 from permimp._utils.workers import Workers
 
@@ -135,7 +135,7 @@ def _all_orders(teams: list[list[int]]) -> Iterator[list[Array]]:
 def _sampled_orders(teams: list[list[int]], n_orders: int, rng: Any) -> Iterator[list[Array]]:
     """Yield batches of orders, each order with its reverse."""
     n_groups = sum(map(len, teams))
-    for batch in slices(n_orders, items_per_chunk(32 * n_groups**2, 16)):
+    for batch in slices(n_orders, items_per_chunk(32 * n_groups**2, Share.BLOCK)):
         orders = [
             np.concatenate([rng.permutation(teams[k]) for k in rng.permutation(len(teams))])
             for _ in range(batch.start, batch.stop)
@@ -153,7 +153,9 @@ def _along_orders(
     tasks = [
         (orders, part)
         for orders in batches
-        for part in slices(len(rows), items_per_chunk(8 * width * len(orders) * len(groups), 8))
+        for part in slices(
+            len(rows), items_per_chunk(8 * width * len(orders) * len(groups), Share.BUFFER)
+        )
     ]
     alone = len(tasks) == 1  # then the job shows the progress
     for orders, part in tasks if alone else workers.track(tasks, len(tasks)):

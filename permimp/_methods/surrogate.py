@@ -14,7 +14,7 @@ from permimp._results.attribution import Attribution
 from permimp._scoring.tallies.outputs import AllChanges
 from permimp._utils.arrays import Array, slices
 from permimp._utils.checks import check_count, check_size
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.seeds import as_random_state
 from permimp._utils.workers import Workers
 
@@ -71,7 +71,7 @@ def local_surrogate(
     explanation = Explanation(explained, both, n_samples * (1 if shared else len(rows)))
     outputs = explanation.outputs
     fits: list[tuple[Array, Array, float]] = []
-    parts = [*slices(len(rows), min(64, items_per_chunk(outputs[samples].nbytes, 16)))]
+    parts = [*slices(len(rows), min(64, items_per_chunk(outputs[samples].nbytes, Share.BLOCK)))]
     for part in workers.track(parts, len(parts)):
         nearby = np.broadcast_to(outputs[samples], (len(rows[part]), *outputs[samples].shape))
         if not shared:

@@ -11,7 +11,7 @@ from permimp._algorithms.block import Block
 from permimp._algorithms.calling.brute import Brute
 from permimp._data import Move, Table
 from permimp._utils.arrays import Array
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.rounding import noise_of
 
 _LARGE_TABLE = 2**21  # bytes; from here on, copying the rows can cost as much as the model
@@ -59,7 +59,7 @@ class Batched(Algorithm):
                     )
 
     def _tiles(self, n_groups: int, donors: Array) -> Iterator[tuple[Array, slice, Array]]:
-        n_trials = items_per_chunk(donors.shape[2] * (64 + self.output_bytes), 8)
+        n_trials = items_per_chunk(donors.shape[2] * (64 + self.output_bytes), Share.BUFFER)
         for part, repeats in tiles(n_groups, donors.shape[1], n_trials):
             drawn = donors_of(donors, part)[:, repeats]
             positions = np.arange(part.start, part.stop)

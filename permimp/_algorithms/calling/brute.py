@@ -11,7 +11,7 @@ from permimp._algorithms.block import Block
 from permimp._data import Mixer
 from permimp._utils.arrays import Array, Outputs
 from permimp._utils.errors import Declined
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.rounding import agree, noise_of, precision_of
 from permimp._utils.workers import stop_if_cancelled
 
@@ -49,7 +49,7 @@ class Brute(Algorithm):
         return {key: value[0, 0] for key, value in outputs.items()}
 
     def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
-        n_trials = items_per_chunk(len(rows) * self.output_bytes, 16)
+        n_trials = items_per_chunk(len(rows) * self.output_bytes, Share.BLOCK)
         for part, repeats in tiles(len(groups), donors.shape[1], n_trials):
             outputs = self._trials(groups[part], rows, donors_of(donors, part)[:, repeats])
             yield Block(np.arange(part.start, part.stop), repeats, slice(0, len(rows)), outputs)

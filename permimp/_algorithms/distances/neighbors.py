@@ -13,7 +13,7 @@ from permimp._models.kinds import kind_of
 from permimp._utils.arrays import Array, slices
 from permimp._utils.compiler_state import compiler_problem, is_ready
 from permimp._utils.errors import Declined
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 
 _SEARCH = "permimp._algorithms.distances.neighbor_search"
 _POWERS = {"euclidean": 2, "l2": 2, "manhattan": 1, "cityblock": 1, "l1": 1}
@@ -72,9 +72,9 @@ class Neighbors(RawScoreAlgorithm):
 
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         n_columns, width = len(self._stored), self._raw.shape[1]
-        n_trials = items_per_chunk(64 * 8 * width, 16)
+        n_trials = items_per_chunk(64 * 8 * width, Share.BLOCK)
         # The spans must not depend on the groups, or a sum's order would on n_jobs.
-        most = items_per_chunk(8 * width * min(n_columns * donors.shape[1], n_trials), 16)
+        most = items_per_chunk(8 * width * min(n_columns * donors.shape[1], n_trials), Share.BLOCK)
         n_rows = max(16, min(most, int(_DISTANCES_PER_CALL / self._stored.size)))
         # When most of a row moves, little is known of its distances, and the model is faster.
         searched = np.array([len(columns) <= max(8, n_columns // 2) for columns in groups])

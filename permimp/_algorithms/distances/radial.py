@@ -11,7 +11,7 @@ from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 
 _CACHE_BYTES = 2**19  # of kernel values at a time
 _OUT_OF_REACH = 30  # exp(-30 ** 2) is 0 in float64
@@ -53,9 +53,11 @@ class Radial(RawScoreAlgorithm):
         self._adopt(head, raw, boundary_tolerance, (), snap=True)
 
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
-        n_trials = items_per_chunk(len(rows) * (8 + self._raw[0].nbytes), 16)
+        n_trials = items_per_chunk(len(rows) * (8 + self._raw[0].nbytes), Share.BLOCK)
         n_factors = 2 + max(map(len, groups))
-        n_groups = items_per_chunk(16 * (len(self._X) + len(self._vectors)) * n_factors, 8)
+        n_groups = items_per_chunk(
+            16 * (len(self._X) + len(self._vectors)) * n_factors, Share.BUFFER
+        )
         for part, repeats in tiles(len(groups), donors.shape[1], n_trials):
             for chunk in slices(part.stop - part.start, n_groups):
                 positions = np.arange(part.start, part.stop)[chunk]
@@ -75,7 +77,7 @@ class Radial(RawScoreAlgorithm):
 
         raw = np.full(shape + self._raw.shape[1:], self._intercept, dtype=float)
         row_bytes = 8 * int(needed.sum())
-        width = min(max(16, _CACHE_BYTES // row_bytes), items_per_chunk(row_bytes, 16))
+        width = min(max(16, _CACHE_BYTES // row_bytes), items_per_chunk(row_bytes, Share.BLOCK))
         for part in slices(len(vectors), width):
             whole = left @ right[part].T
             for (values, weights), given, sums in zip(factors, drawn, raw, strict=True):

@@ -13,7 +13,7 @@ from permimp._algorithms.block import Additive, Block
 from permimp._algorithms.numeric_input import column_sizes, swamping_size
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._utils.arrays import Array, slices
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 
 
 class Linear(RawScoreAlgorithm):
@@ -90,7 +90,9 @@ class Linear(RawScoreAlgorithm):
         """A group's value is its term less the donors' mean, whatever the coalitions."""
         values = np.empty((len(rows), len(groups), self._raw.shape[1]))
         X, n_rows = self._X[np.append(rows, donors)], len(rows)
-        for chunk in slices(len(groups), items_per_chunk(X.shape[0] * self._raw[0].nbytes, 16)):
+        for chunk in slices(
+            len(groups), items_per_chunk(X.shape[0] * self._raw[0].nbytes, Share.BLOCK)
+        ):
             terms = self._terms(X, groups[chunk])
             terms -= terms[..., -1:].copy()  # so that a constant gives exactly 0
             values[:, chunk] = (terms[..., :n_rows] - terms[..., n_rows:].mean(2, keepdims=True)).T
@@ -101,15 +103,15 @@ class Linear(RawScoreAlgorithm):
         if 4 * donors.size < X.shape[0]:  # few rows take part
             used = np.union1d(rows, donors)
             X, own, donors = X[used], used.searchsorted(rows), used.searchsorted(donors)
-        spans = [*slices(len(rows), max(2**12, items_per_chunk(sum_bytes, 256)))]
-        for chunk in slices(len(groups), items_per_chunk(X.shape[0] * sum_bytes, 32)):
+        spans = [*slices(len(rows), max(2**12, items_per_chunk(sum_bytes, Share.CACHE)))]
+        for chunk in slices(len(groups), items_per_chunk(X.shape[0] * sum_bytes, Share.BATCH)):
             terms = self._terms(X, groups[chunk])
             rare = sparse.issparse(X) and not self._has_gaps
             rare = rare and 10 * np.count_nonzero(terms[0]) < terms[0].size
             shuffle = _touched_rows if rare else _all_rows
             for span in spans:
                 base, swamped = self._raw[rows[span]].T.copy(), self._swamped[rows[span]]
-                n_trials = items_per_chunk(base.nbytes, 32 if rare else 256)
+                n_trials = items_per_chunk(base.nbytes, Share.BATCH if rare else Share.CACHE)
                 for part, repeats in tiles(terms.shape[1], donors.shape[1], n_trials):
                     positions = np.arange(chunk.start, chunk.stop)[part]
                     drawn = donors_of(donors[:, repeats, span], positions)

@@ -13,7 +13,7 @@ from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 
 _CACHE_BYTES = 2**19  # of hidden values at a time
 
@@ -62,8 +62,10 @@ class Layer(RawScoreAlgorithm):
         return values, np.pad(self._network.weights[columns], [(0, 1), (0, 0)])
 
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
-        n_groups = min(32, items_per_chunk(8 * len(self._X) * (1 + max(map(len, groups))), 8))
-        n_rows = items_per_chunk(32 * min(donors.shape[1], 64) * self._raw[0].nbytes, 32)
+        n_groups = min(
+            32, items_per_chunk(8 * len(self._X) * (1 + max(map(len, groups))), Share.BUFFER)
+        )
+        n_rows = items_per_chunk(32 * min(donors.shape[1], 64) * self._raw[0].nbytes, Share.BATCH)
         for chunk in slices(len(groups), n_groups):
             positions = np.arange(chunk.start, chunk.stop)
             inputs = [self._inputs(columns) for columns in groups[chunk]]

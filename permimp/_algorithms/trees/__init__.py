@@ -17,7 +17,7 @@ from permimp._data import Table, combine_codes, factorize
 from permimp._models.kinds import kind_of
 from permimp._utils.arrays import LANES, Array, slices
 from permimp._utils.compiler_state import damaged_caches
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 
 READERS: dict[str, Callable[[Any, Table], Ensemble]] = {
     **scikit.READERS,
@@ -105,7 +105,7 @@ class Trees(RawScoreAlgorithm):
 
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         groups, width = [self._columns(columns) for columns in groups], self._raw.shape[1]
-        most = min(2**11, items_per_chunk(16 * 8 * LANES * (width + 3), 8))
+        most = min(2**11, items_per_chunk(16 * 8 * LANES * (width + 3), Share.BUFFER))
         for positions in _disjoint_layers(groups, len(self._trees.values), most):
             layer = [groups[position] for position in positions]
             for repeats in slices(donors.shape[1], LANES):
@@ -114,7 +114,7 @@ class Trees(RawScoreAlgorithm):
                 # The spans must not depend on the groups, or a sum's order would on n_jobs.
                 n_columns = len(self._trees.values)
                 row_bytes = 8 * max(min(n_columns, most) * drawn.shape[1] * width, n_columns)
-                size = max(16, 2 ** int(np.log2(items_per_chunk(row_bytes, 32))))
+                size = max(16, 2 ** int(np.log2(items_per_chunk(row_bytes, Share.BATCH))))
                 for span in slices(len(rows), min(size, self._rows_per_call)):
                     sums = walk(layer, rows[span], drawn[..., span])
                     yield Block(positions, repeats, span, {RAW: np.moveaxis(sums, 0, -1)})
@@ -182,7 +182,7 @@ class Trees(RawScoreAlgorithm):
         edges = np.cumsum([0, *map(len, donors)])
         starts, stops = np.zeros((2, ranks.shape[1]), dtype=np.int64)
         starts[columns], stops[columns] = edges[:-1], edges[1:]
-        size = min(items_per_chunk(8 * width * edges[-1], 8), self._rows_per_call // 4)
+        size = min(items_per_chunk(8 * width * edges[-1], Share.BUFFER), self._rows_per_call // 4)
         for span in slices(len(rows), size):
             steps = np.zeros((width, span.stop - span.start, edges[-1] + 1))
             steps[..., 0] = self._raw[rows[span]].T

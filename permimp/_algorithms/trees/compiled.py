@@ -17,7 +17,7 @@ import numpy as np
 from permimp._algorithms.trees import format
 from permimp._utils.arrays import LANES, Array, aligned_zeros
 from permimp._utils.compiler import compiled
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.vectors import add_to_lanes, lanes_below
 
 U = np.uint64
@@ -48,7 +48,7 @@ class Walker:
         # Small trees stay in the cache anyway, and few rows let the donors stay there too.
         # Large trees are fetched once per block, so they want many rows.
         block = 2**19 // row_bytes if trees.splits.nbytes < 2**20 else 512
-        most = min(256, items_per_chunk(row_bytes, 8), 2**16 // (sums.shape[1] + 1))
+        most = min(256, items_per_chunk(row_bytes, Share.BUFFER), 2**16 // (sums.shape[1] + 1))
         bits = int(np.log2(min(max(block, 32), most, 2 * len(rows) - 1)))
         job = owner, rows, donors, bits, *self._buffers(sums, 1 << bits), raw, sums
         sweep(trees.values, trees.splits, *self.arguments, *job)

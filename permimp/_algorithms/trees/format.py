@@ -8,7 +8,7 @@ import numpy as np
 from permimp._algorithms.heads import Head
 from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 
 LEAF = 1 << 31  # marks a link to a leaf
 SMALL_TREE = 256  # nodes
@@ -160,7 +160,7 @@ def _code_categories(ensemble: Ensemble, values: Array) -> tuple[Array, Array]:
         if start + n_words * len(own) >= 2**SET_BITS:
             raise Declined("the sets of categories are too large")
         thresholds[own] = SET + start + n_words * np.arange(len(own))
-        for part in slices(len(own), items_per_chunk(8 * 64 * n_words, 16)):
+        for part in slices(len(own), items_per_chunk(8 * 64 * n_words, Share.BLOCK)):
             left = np.zeros((part.stop - part.start, 64 * n_words), dtype=bool)
             left[:, : len(levels)] = _contains([members[k] for k in own[part]], levels)
             if np.isnan(levels[-1]):

@@ -16,7 +16,7 @@ from permimp._algorithms.trees.format import SMALL_TREE, Packed
 from permimp._algorithms.trees.plan import Plan, make_plan
 from permimp._utils.arrays import Array
 from permimp._utils.compiler import compiled
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.vectors import add_to_lanes, choose_bytes, lanes_below, lowest_bit
 
 BLOCK = 64
@@ -60,7 +60,7 @@ class ShallowWalker(Walker):
         add_own_leaves(values, self._plain, room, sums, span.start, span.stop)
 
     def sweep(self, owner: Array, rows: Array, donors: Array, raw: Array, sums: Array) -> None:
-        if items_per_chunk(self._row_bytes(sums), 8) < BLOCK:
+        if items_per_chunk(self._row_bytes(sums), Share.BUFFER) < BLOCK:
             super().sweep(owner, rows, donors, raw, sums)
             return
         key, plan = self._latest

@@ -19,7 +19,7 @@ from permimp._algorithms.trees.compiled import LEAF, LEFT, ONE, RIGHT, WIDE, ZER
 from permimp._algorithms.trees.format import Packed
 from permimp._utils.arrays import LANES, Array, aligned_zeros, slices
 from permimp._utils.compiler import compiled
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.vectors import add_to_lanes, lowest_bit
 from permimp._utils.workers import stop_if_cancelled
 
@@ -56,7 +56,7 @@ def shapley_values(
     row_bytes = 4 * len(owner) + n_levels * (2 * n_runs + 4 + 8 * WORDS)
 
     found = np.zeros((len(rows), n_groups, len(trees.base)))
-    for block in slices(len(rows), min(512, items_per_chunk(row_bytes, 8))):
+    for block in slices(len(rows), min(512, items_per_chunk(row_bytes, Share.BUFFER))):
         size = block.stop - block.start
         path = _Path(
             np.zeros((n_levels, n_runs, DONORS + size), np.uint16),

@@ -12,7 +12,7 @@ from permimp._algorithms.trees.compiled import Walker
 from permimp._algorithms.trees.format import LEAF, Packed
 from permimp._utils.arrays import Array
 from permimp._utils.compiler import compiled
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 
 BLOCK = 256  # rows; the sums and the donors of one group then stay in the nearest cache
 
@@ -50,7 +50,7 @@ class SymmetricWalker(Walker):
     def sweep(self, owner: Array, rows: Array, donors: Array, raw: Array, sums: Array) -> None:
         values, schedule = self.trees.values, _schedule(self._levels, owner, sums.shape[1])
         n_places = schedule.place.max() + 1
-        block = min(BLOCK, items_per_chunk(4 * n_places * donors.shape[1], 16))
+        block = min(BLOCK, items_per_chunk(4 * n_places * donors.shape[1], Share.BLOCK))
         given = np.empty((n_places, donors.shape[1], block), np.float32)
         sums[:] = raw[:, None, None]
         sweep(values, values.take(rows, axis=1), self._levels, schedule, donors, given, sums)

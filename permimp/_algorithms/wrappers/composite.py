@@ -26,7 +26,7 @@ from permimp._models.pipelines import ColumnMap
 from permimp._models.wrappers import wrapper_kind
 from permimp._utils.arrays import Array, Outputs, slices
 from permimp._utils.errors import Declined
-from permimp._utils.memory import budget, items_per_chunk
+from permimp._utils.memory import Share, budget, items_per_chunk
 from permimp._utils.rounding import precision_of, scale_of
 
 _GRAIN = 2**21
@@ -168,10 +168,10 @@ class Composite(CheckedAlgorithm):
     @property
     def _replayable(self) -> int:
         """The predictions that fit in memory, given that a wrapper makes several copies."""
-        return items_per_chunk(8 * self._held_bytes, 4)
+        return items_per_chunk(8 * self._held_bytes, Share.DONORS)
 
     def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
-        room, n_repeats = items_per_chunk(self._held_bytes, 6), donors.shape[1]
+        room, n_repeats = items_per_chunk(self._held_bytes, Share.MEMBER_OUTPUTS), donors.shape[1]
         # Trees serve all groups in one walk, and the others want all the rows at once.
         n_rows = (
             room // (self.request.table.n_columns * min(n_repeats, 16)) if self.by_rows else room
@@ -200,7 +200,9 @@ class Composite(CheckedAlgorithm):
             drawn = one_row_per_code(kind)
             donors = np.broadcast_to(drawn[None, :, None], (1, len(drawn), len(rows)))
             members = [(member, _donor_codes(columns, member)) for member in self._members]
-            for span in slices(len(rows), items_per_chunk(len(drawn) * self._held_bytes, 8)):
+            for span in slices(
+                len(rows), items_per_chunk(len(drawn) * self._held_bytes, Share.BUFFER)
+            ):
                 found = [_paired(*member, columns, rows[span], drawn) for member in members]
                 tile = Block(np.array([group]), slice(0, len(drawn)), span, {})
                 yield from self._combine(tile, found, groups, rows, donors)

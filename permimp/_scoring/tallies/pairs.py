@@ -11,7 +11,7 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from permimp._utils.arrays import Array, slices
-from permimp._utils.memory import items_per_chunk
+from permimp._utils.memory import Share, items_per_chunk
 
 Rises = Callable[[Array, Array], Array]  # from moves (any × rows) and the rows' positions
 
@@ -49,7 +49,7 @@ def smooth(term: Array, weights: Array, rises: Rises) -> tuple[Array, Array]:
         nodes, matched = chebyshev.chebpts1(count), np.zeros(len(term), dtype=bool)
         to_series = chebyshev.chebvander(nodes, count - 1).T * 2 / count
         to_series[0] /= 2
-        points, step = (values - middle) / radius, items_per_chunk(8 * count, 256)
+        points, step = (values - middle) / radius, items_per_chunk(8 * count, Share.CACHE)
         pieces = slices(len(values), step)
         means = sum(shares[k] @ chebyshev.chebvander(points[k], count - 1) for k in pieces)
         total = np.zeros(count)
@@ -60,7 +60,7 @@ def smooth(term: Array, weights: Array, rises: Rises) -> tuple[Array, Array]:
             own[rows] = means @ series
             total += series[:, good] @ weights[rows][good]
         given, left = chebyshev.chebval(points, total), left[~matched]
-    for part in slices(len(left), items_per_chunk(8 * len(values), 256)):
+    for part in slices(len(left), items_per_chunk(8 * len(values), Share.CACHE)):
         block = rises(values[:, None] - term[left[part]], left[part])
         own[left[part]] = shares @ block
         given += block @ weights[left[part]]
