@@ -16,7 +16,7 @@ from permimp._algorithms.wrappers.pipeline import Choose, pipeline, selector
 from permimp._models.composites import is_forwarder
 from permimp._utils.errors import Declined
 
-__all__ = ["ALGORITHMS", "Algorithm", "OutputRequest", "choose", "replacement_for"]
+__all__ = ["ALGORITHMS", "Algorithm", "OutputRequest", "calling_the_model", "choose"]
 
 _FAMILIES: dict[str, Choose] = {
     "trees": Trees,
@@ -94,10 +94,11 @@ def _fastest(request: OutputRequest) -> Algorithm:
             notes.append(f'"{name}" was declined: {reason}.')
     if not notes and not request.opaque:
         notes.append(f"No faster algorithm knows this {type(request.model.core).__name__}.")
-    return _calling_the_model(request, notes)
+    return calling_the_model(request, notes)
 
 
-def _calling_the_model(request: OutputRequest, notes: list[str]) -> Algorithm:
+def calling_the_model(request: OutputRequest, notes: list[str]) -> Algorithm:
+    """Return "batched" if it applies, and else "brute"."""
     brute = Brute(request)
     chosen: Algorithm = brute
     try:
@@ -106,11 +107,3 @@ def _calling_the_model(request: OutputRequest, notes: list[str]) -> Algorithm:
         notes.append(f'"batched" was declined: {reason}.')
     chosen.notes = notes
     return chosen
-
-
-def replacement_for(algorithm: Algorithm, reason: Declined, name: str) -> Algorithm:
-    """Return what runs in place of an algorithm that has failed a later check."""
-    if name != "auto":
-        algorithm.notes.append(f'The numbers may differ from those of "brute": {reason}.')
-        return algorithm
-    return _calling_the_model(algorithm.request, [f'"{algorithm.name}" was declined: {reason}.'])

@@ -31,7 +31,6 @@ class OutputRequest:
     ranked: bool = False  # the order of the outputs matters, and so do their ties
     n_threads: int = 1  # for the work that comes before the tasks
     insisted: bool = False  # the caller named the algorithm
-    known: Outputs | None = None  # the model's outputs on all rows, if someone has asked for them
 
     def check_outputs_suffice(self) -> None:
         if self.opaque:
@@ -40,7 +39,7 @@ class OutputRequest:
     def own_outputs(self) -> Outputs:
         """Return the model's own outputs on all rows."""
         everyone = np.arange(self.table.n_rows)
-        return self.known or self.predict([Move(everyone[:0], everyone, everyone)])
+        return self.predict([Move(everyone[:0], everyone, everyone)])
 
     def predict(self, moves: Sequence[Move], methods: Sequence[str] | None = None) -> Outputs:
         """Call the model on the stacked moves, in batches of bounded size."""
@@ -72,19 +71,27 @@ def _batches(moves: Sequence[Move], size: int) -> Iterator[list[Move]]:
         yield batch
 
 
+@dataclass(frozen=True)
+class Hints:
+    """What the engine should know of an algorithm when it plans the tasks."""
+
+    by_rows: bool = False  # tasks should divide the rows rather than the groups
+    rounds_by_batch: bool = False  # an output's last bits may depend on what is predicted with it
+    in_threads: bool = False  # the work releases the GIL and is safe to share
+    cheap_pairs: bool = False  # all pairs of row and donor cost far less than predicting them
+    grain: int = 1  # predictions that make a task worth its overhead
+    compiled: bool = False  # it runs numba, so the scoring may as well
+    rough: bool = False  # the model computes in float32, so its outputs have fewer exact digits
+    additive: Additive | None = None  # if set, ``Algorithm.terms`` applies
+
+
 class Algorithm(ABC):
     """Construction raises ``Declined`` if the algorithm does not apply."""
 
     name: str
     unshuffled: Outputs
-    model_outputs: Outputs | None = None  # the model's own, if ``unshuffled`` is computed
-    by_rows = False  # tasks should divide the rows rather than the groups
-    rounds_by_batch = False  # an output's last bits may depend on what is predicted with it
-    in_threads = False  # the work releases the GIL and is safe to share
-    cheap_pairs = False  # all pairs of row and donor cost far less than predicting them
-    additive: Additive | None = None  # if set, ``terms`` applies
-    grain = 1  # predictions that make a task worth its overhead
-    compiled = False  # it runs numba, so others may as well
+    hints = Hints()
+    calls_the_model = False  # every output is the model's own, so none has to be checked
     mismatch: str | None = None  # "noise" or "mixing", if the model is not a function of each row
 
     def __init__(self, request: OutputRequest) -> None:
@@ -97,6 +104,14 @@ class Algorithm(ABC):
 
     def baseline(self, rows: Array) -> Outputs:
         return {method: outputs[rows] for method, outputs in self.unshuffled.items()}
+
+    def with_extra_donors(self, extra: Table) -> "Algorithm":
+        """Return a copy in whose ``blocks`` the donor ``n_rows + i`` is row i of ``extra``.
+
+        ``extra`` has the columns and the container of the table. Its rows only give values. They
+        are never predicted themselves, so this must cost far less than predicting them.
+        """
+        raise Declined(f'"{self.name}" takes no donors from outside the table')
 
     def donor_codes(self, columns: Array) -> Array:
         """Number the rows from 0, so that those with one number are alike as donors."""

@@ -12,10 +12,19 @@ from permimp._utils.arrays import Array, Outputs
 from permimp._utils.errors import Declined
 from permimp._utils.rounding import agree, scale_of
 
+_FLOAT32_TOLERANCE = 1e-4
+_FLOAT64_TOLERANCE = 1e-8
 MOST_DISORDER = 1e-3  # share of the pairs of rows
 
 # Tasks may be threads, and scikit-learn's checks of input swap the process's warning filters.
 MODEL_LOCK = threading.RLock()
+
+
+def compare_outputs(method: str, ours: Array, theirs: Array, rough: bool) -> None:
+    """Decline unless our outputs are the model's, up to rounding."""
+    single = rough or theirs.dtype == np.float32
+    if not agree(ours, theirs, _FLOAT32_TOLERANCE if single else _FLOAT64_TOLERANCE):
+        raise Declined(f"its outputs differ from the model's own {method}")
 
 
 class CheckedAlgorithm(Algorithm):
@@ -24,8 +33,7 @@ class CheckedAlgorithm(Algorithm):
         request.check_outputs_suffice()
 
     def _compare(self, method: str, ours: Array, theirs: Array, rough: bool) -> None:
-        if not agree(ours, theirs, 1e-4 if rough or theirs.dtype == np.float32 else 1e-8):
-            raise Declined(f"its outputs differ from the model's own {method}")
+        compare_outputs(method, ours, theirs, rough)
 
     def _compare_order(self, ours: Array, theirs: Array, blurred: bool) -> None:
         """Outputs can be so close that only the model's own rounding decides their order.
@@ -60,13 +68,13 @@ class CheckedAlgorithm(Algorithm):
                     block.outputs[method][mask] = self.request.predict(moves, [method])[method]
         return block
 
-    def _take_own(self, outputs: Outputs, unsure: Iterable[tuple[str, Array]], rough: bool) -> None:
-        """Adopt the unshuffled outputs, if they are the model's in every row."""
-        assert self.model_outputs is not None
+    def _set_unshuffled(self, outputs: Outputs, unsure: Iterable[tuple[str, Array]]) -> None:
+        """Keep the outputs of all rows, but ask the model for those that a mask marks."""
         for method, mask in unsure:
-            outputs[method][mask] = self.model_outputs[method][mask]
-        for method, ours in outputs.items():
-            self._compare(method, ours, self.model_outputs[method], rough)
+            rows = np.flatnonzero(mask)
+            if len(rows):
+                unmoved = Move(np.arange(0), rows, rows)
+                outputs[method][rows] = self.request.predict([unmoved], [method])[method]
         self.unshuffled = outputs
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from permimp._algorithms.base import Hints
 from permimp._algorithms.block import Block, assemble
 from permimp._algorithms.checked import MOST_DISORDER, CheckedAlgorithm
 from permimp._algorithms.heads import Head, identity
@@ -23,8 +24,7 @@ class RawScoreAlgorithm(CheckedAlgorithm):
     A subclass prepares its own state and then calls ``_adopt``, which checks it.
     """
 
-    in_threads = True
-    grain = 2**23
+    hints = Hints(in_threads=True, grain=2**23)
     _has_gaps = False  # some raw sums may be NaN, which leaves those outputs to the model
 
     @abstractmethod
@@ -79,9 +79,9 @@ class RawScoreAlgorithm(CheckedAlgorithm):
             self._choose_grid()
         sizes = np.nan_to_num(np.abs(raw).max(axis=1))
         rough = boundary_tolerance > 1e-8 * sizes.max()
+        self.hints = replace(self.hints, rough=bool(rough))
         self._check_shuffles(probes(request.table, [*odd_rows, int(sizes.argmax())]), rough, snap)
-        self.model_outputs = request.own_outputs()
-        self._take_own(self._outputs(raw), self._unsure(raw), rough)
+        self._set_unshuffled(self._outputs(raw), self._unsure(raw))
 
     def _check_shuffles(self, samples: list[Probe], rough: bool, blurred: bool) -> None:
         request, width = self.request, self._raw.shape[1]

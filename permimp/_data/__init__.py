@@ -10,6 +10,7 @@ from permimp._data.dataset import (
 )
 from permimp._data.encoding import Encoding, rank_correlations
 from permimp._data.groups import Groups, resolve_groups
+from permimp._data.row_labels import RowLabels, label_codes
 from permimp._data.table import Mixer, Move, Table, combine_codes, factorize
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Groups",
     "Mixer",
     "Move",
+    "RowLabels",
     "Table",
     "as_array",
     "as_table",
@@ -25,6 +27,7 @@ __all__ = [
     "combine_codes",
     "factorize",
     "find_named_column",
+    "label_codes",
     "rank_correlations",
     "resolve_groups",
     "take_rows",

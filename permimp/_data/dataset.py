@@ -13,6 +13,7 @@ from scipy import sparse
 from permimp._data.arrays import ArrayTable
 from permimp._data.frames import FrameTable, PandasTable
 from permimp._data.groups import column_names, column_positions, find_column
+from permimp._data.row_labels import RowLabels
 from permimp._data.sparse import SparseTable
 from permimp._data.table import Move, Table
 from permimp._utils.arrays import Array
@@ -154,6 +155,7 @@ class Dataset:
     params: dict[str, Any]  # other metadata that is routed to the scorer
     positions: Array  # of these rows in the caller's X
     n_given: int  # rows in the caller's X
+    labels: RowLabels | None = None  # from the argument ``groups``
 
     @classmethod
     def check(
@@ -163,6 +165,7 @@ class Dataset:
         sample_weight: Any = None,
         feature_names: Any = None,
         *,
+        groups: Any = None,
         is_batch: bool = False,
     ) -> "Dataset":
         """A batch of a stream may have one row, or no weight."""
@@ -186,7 +189,11 @@ class Dataset:
         weights = _check_weights(sample_weight, n)
         if weights is not None and not weights.any() and not is_batch:
             raise ValueError("sample_weight is zero in every row; at least one weight must not be.")
-        return cls(table, names, y, weights, {}, positions, n)
+        labels = None
+        if groups is not None:
+            check_length("groups", groups, n)
+            labels = RowLabels.check(as_array(groups))
+        return cls(table, names, y, weights, {}, positions, n, labels)
 
     def take(self, rows: Array, *, table: Table | None = None) -> "Dataset":
         """Keep some rows. ``table`` stands in for theirs where no copy of X is wanted."""
@@ -198,6 +205,7 @@ class Dataset:
             self.cut(self.params, rows),
             self.positions[rows],
             self.n_given,
+            None if self.labels is None else self.labels.take(rows),
         )
 
     def cut(self, params: dict[str, Any], rows: Array) -> dict[str, Any]:

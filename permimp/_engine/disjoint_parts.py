@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from permimp._data import as_array, factorize
-from permimp._engine.job import Job
 from permimp._engine.measurement import Measurement
-from permimp._inference.standard_errors import SamplingVariance, part_variance
+from permimp._inference.standard_errors import Evidence, SamplingVariance, part_variance
 from permimp._utils.arrays import Array
 from permimp.samplers._draws import BlockDraws, Draws, TooFewRows
 
@@ -27,7 +26,11 @@ class DisjointPartErrors:
     def _cut(self, units: Array | None) -> Array:
         """Deal whole units to the parts in turn, sorted by class so that each gets its share."""
         inputs, n_rows = self._measurement.inputs, self._measurement.inputs.data.table.n_rows
-        units = np.arange(n_rows) if units is None else units
+        labels = Evidence.of(inputs.data).labels
+        if labels is not None:
+            units = factorize(labels)
+        elif units is None:
+            units = np.arange(n_rows)
         classes = np.zeros(n_rows, dtype=int)
         if inputs.model.classes is not None and as_array(inputs.data.y).size == n_rows:
             classes = factorize(as_array(inputs.data.y).ravel())
@@ -70,8 +73,14 @@ class DisjointPartErrors:
             bound = measurement.scoring.bind(measurement.algorithm.baseline(rows), rows)
             metrics = [bound[k] for k in chosen]
             draws = self._draws.within(rows, groups[0], self._seed + 1 + part)
-            job = Job(measurement.algorithm, metrics, [columns[g] for g in groups], draws, rows)
-            drops.append([s.drops.mean(axis=1) for s in job.run(measurement.inputs.workers.quiet)])
+            summaries = measurement.score(
+                [columns[g] for g in groups],
+                draws,
+                measurement.inputs.workers.quiet,
+                metrics=metrics,
+                rows=rows,
+            )
+            drops.append([summary.drops.mean(axis=1) for summary in summaries])
             baselines.append([metric.baseline for metric in metrics])
         if not np.isfinite(baselines).all():
             raise TooFewRows(

@@ -6,17 +6,20 @@ from typing import Any, Self
 
 import numpy as np
 
-from permimp._algorithms import OutputRequest, choose
+from permimp._algorithms import OutputRequest
 from permimp._data import Dataset, Groups, Table, as_table, resolve_groups
 from permimp._data.groups import check_disjoint
 from permimp._engine.job import Job
+from permimp._engine.last_word import check_shuffled_outputs
+from permimp._engine.loop import run_job
 from permimp._engine.reporting import NOISE, notes_of
+from permimp._engine.setup import Setup
 from permimp._models.model import Model, as_model
 from permimp._models.responses import RESPONSE_METHODS, Response, find_method
 from permimp._results.attribution import Attribution
-from permimp._scoring.tallies.base import Tally
-from permimp._scoring.tallies.outputs import RawOutputs
-from permimp._utils.arrays import Array
+from permimp._scoring.tallies.base import Tally, TallySpec
+from permimp._scoring.tallies.outputs import Watched
+from permimp._utils.arrays import Array, Outputs
 from permimp._utils.checks import check_choice, check_size, figure
 from permimp._utils.errors import listing, warn
 from permimp._utils.workers import Workers
@@ -24,7 +27,7 @@ from permimp.samplers._draws import Listed
 
 _BACKGROUND_ROWS = 100
 _MOST_PREDICTIONS = 10**9
-_RAW_SCORE_FIRST = ("decision_function", "margin", "predict_proba", "predict")
+_RAW_SCORE_FIRST = ("margin", "decision_function", "predict_proba", "predict")
 
 
 @dataclass(frozen=True)
@@ -103,22 +106,27 @@ def check_predictions(count: int, cure: str) -> None:
         )
 
 
-class Explanation:
+class Explanation(Setup):
     """Explained rows with an algorithm chosen for ``table``, which starts with them."""
 
     def __init__(
         self, explained: ExplainedRows, table: Table, n_predictions: float, algorithm: str = "auto"
     ) -> None:
-        self.explained, method = explained, explained.method
-        request = OutputRequest(explained.model, table, [method], n_predictions=n_predictions)
-        self.algorithm = choose(request, algorithm)
+        self.explained = explained
+        request = OutputRequest(
+            explained.model, table, [explained.method], n_predictions=n_predictions
+        )
+        super().__init__(request, algorithm)
+
+    def _prepare(self, own: Outputs | None) -> None:
         if self.algorithm.mismatch == "mixing":
             raise ValueError(
                 "One row cannot be explained on its own, since this model's output for a row "
                 "depends on the other rows. Use permutation_importance."
             )
-        self.response = Response.of(explained.model, method, self.algorithm.unshuffled[method])
-        self.outputs = self.algorithm.unshuffled[method].reshape(table.n_rows, -1).astype(float)
+        outputs = self.algorithm.unshuffled[self.explained.method]
+        self.response = Response.of(self.explained.model, self.explained.method, outputs)
+        self.outputs = outputs.reshape(len(outputs), -1).astype(float)
 
     def changes(
         self,
@@ -130,10 +138,21 @@ class Explanation:
     ) -> Array:
         """Return the tally of how the outputs move when each row meets each donor."""
         method = self.explained.method
-        outputs = RawOutputs.of(method, self.algorithm.unshuffled[method][rows])
+        watched = Watched(method, self.algorithm.unshuffled[method][rows])
         everywhere = np.broadcast_to(donors.astype(np.int32)[:, None], (1, len(donors), len(rows)))
-        job = Job(self.algorithm, [outputs], groups, Listed(everywhere), rows, tally=tally)
-        return job.run(workers)[0].drops
+        job = Job(
+            algorithm=self.algorithm,
+            tallies=[TallySpec(tally, watched)],
+            groups=groups,
+            draws=Listed(everywhere),
+            rows=rows,
+        )
+        return run_job(job, workers)[0]
+
+    def check_top_group(self, values: Array) -> None:
+        """Really shuffle the group with the largest values (rows × groups × outputs)."""
+        top = np.nan_to_num(np.abs(values)).mean(axis=(0, 2)).argmax()
+        check_shuffled_outputs(self.algorithm, list(self.explained.groups.values())[top])
 
     def result(
         self, values: Array, base_values: Array, quantity: str, notes: list[str], **fields: Any

@@ -9,9 +9,11 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from permimp._data import as_array, combine_codes, factorize, rank_correlations
-from permimp._engine.measurement import CheckedInputs, Measurement
+from permimp._engine.inputs import CheckedInputs
+from permimp._engine.measurement import Measurement
 from permimp._models.bagging import Bag, Member, MemberModel
 from permimp._results.importance import ImportanceResult
+from permimp._results.records import Errors
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_size
 from permimp._utils.errors import warn
@@ -59,9 +61,10 @@ def measure_out_of_bag(
             algorithm=", ".join(dict.fromkeys(result.algorithm for result in results)),
             notes=[*dict.fromkeys(chain(*(result.notes for result in results))), *notes],
             rows=inputs.data.positions,
-            _quantity="out-of-bag drop in {}",
-            _column="member",
-            _no_inference=_NO_INFERENCE,
+            _meaning=replace(
+                results[0]._meaning, quantity="out-of-bag {drop} in {metric}", column="member"
+            ),
+            _errors=Errors(missing_because=_NO_INFERENCE),
         )
         for results in zip(*(results for results, _ in measured), strict=True)
     ]
@@ -106,7 +109,7 @@ class _MemberJob:
         if _needs_two_classes(inputs) and len(np.unique(as_array(data.y))) < 2:
             return ValueError("ROC AUC is not finite, since no member has two classes out of bag.")
         try:
-            measurement = Measurement(inputs, self.n_trials, self.algorithm)
+            measurement = Measurement(inputs, self.n_trials, self.algorithm, check_shuffle=False)
         except ValueError as undefined:
             return undefined
         groups = [np.flatnonzero(np.isin(sources, group)) for group in inputs.groups.values()]
@@ -116,7 +119,7 @@ class _MemberJob:
             cells = self._grids(member, table.native, groups)
             draws = WithinCellDraws(cells, self.n_repeats, seed)
             alone = max((np.bincount(grid) == 1).sum() for grid in cells) / len(rows)
-        drops = measurement.drops(groups, draws, Workers())
+        drops = measurement.checked_drops(groups, draws, Workers())
         return [
             measurement.result(*pair) for pair in zip(measurement.metrics, drops, strict=True)
         ], alone

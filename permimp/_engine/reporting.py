@@ -1,5 +1,6 @@
 """Naming what was measured, and warning about what the caller should not miss."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from permimp._algorithms import Algorithm
 from permimp._data import Groups
 from permimp._results.importance import ImportanceResult
+from permimp._results.records import Errors, Meaning
+from permimp._scoring.metrics.metric import Metric
 from permimp._utils.arrays import Array
 from permimp._utils.errors import listing, warn
 
@@ -20,9 +23,31 @@ def notes_of(algorithm: Algorithm) -> list[str]:
     return [*algorithm.notes, *([NOISE] if algorithm.mismatch == "noise" else [])]
 
 
-def make_result(groups: Groups, importances: Array, **fields: Any) -> ImportanceResult:
-    positions = {name: columns.tolist() for name, columns in groups.items()}
-    return ImportanceResult(list(groups), positions, importances + 0.0, **fields)  # no -0.0
+def meaning_of(metric: Metric, **changes: Any) -> Meaning:
+    """Describe drops in a metric. ``changes`` are fields of ``Meaning``."""
+    usual = Meaning(metric_title=metric.title, is_loss=metric.is_loss, best=metric.best)
+    return replace(usual, **changes)
+
+
+def make_result(
+    groups: Groups,
+    importances: Array,
+    *,
+    meaning: Meaning,
+    errors: Errors | None = None,
+    **fields: Any,
+) -> ImportanceResult:
+    """Build a result. ``fields`` are its other public attributes."""
+    errors = errors or Errors()
+    return ImportanceResult(
+        list(groups),
+        {name: columns.tolist() for name, columns in groups.items()},
+        importances + 0.0,  # turns -0.0 into 0.0
+        standard_error=errors.standard_error,
+        _meaning=meaning,
+        _errors=errors,
+        **fields,
+    )
 
 
 def deliver(results: list[ImportanceResult], several: bool) -> Any:

@@ -1,160 +1,169 @@
-"""One measurement of permutation importance: draws, drops and standard errors."""
+"""Permutation importance of one model on one set of rows: draw, score, and describe."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from sklearn.utils.random import sample_without_replacement
 
-from permimp._algorithms import ALGORITHMS
 from permimp._engine.disjoint_parts import DisjointPartErrors
-from permimp._engine.job import Job
-from permimp._engine.measurement import CheckedInputs, Measurement
+from permimp._engine.inputs import CheckedInputs
+from permimp._engine.measurement import Measurement
+from permimp._engine.options import ShuffleOptions
+from permimp._engine.reporting import meaning_of
 from permimp._inference import cautions
-from permimp._inference.standard_errors import scale_batches
+from permimp._inference.standard_errors import Evidence, SamplingVariance
 from permimp._results.importance import ImportanceResult
-from permimp._scoring.binding import may_be_row_mean
+from permimp._results.records import Errors, RowDetails
 from permimp._scoring.metrics.metric import Metric
-from permimp._scoring.scorers import Scorer
 from permimp._scoring.tallies.base import Summary
-from permimp._utils.checks import check_choice, check_count, check_size, count_samples
-from permimp.samplers import Shuffle, _Sampler
+from permimp._utils.checks import count_samples
+from permimp.samplers import Shuffle
 from permimp.samplers._draws import BlockDraws, Draws, TooFewRows
 
 LEAST_ROWS = 5  # for a standard error
 
 
-@dataclass(frozen=True)
-class ShuffleOptions:
-    """The arguments of ``permutation_importance`` that say how to shuffle."""
+def measure_shuffles(
+    inputs: CheckedInputs, options: ShuffleOptions, seed: int
+) -> tuple[list[ImportanceResult], bool]:
+    """Return one result per metric, and whether the caller expects a dict of them."""
+    rng = np.random.RandomState(seed)
+    n_rows = count_samples(options.max_samples, inputs.data.table.n_rows)
+    options.check(inputs.scorers, len(inputs.groups), n_rows)
+    if n_rows < inputs.data.table.n_rows:
+        inputs = _sample_rows(inputs, n_rows, options, rng)
 
-    n_repeats: Any = 5
-    max_samples: Any = 1.0
-    sampler: Any = None
-    intervals: Any = "auto"
-    per_row: bool = False
-    algorithm: str = "auto"
+    n_repeats = n_rows if options.exact else options.n_repeats
+    measurement = Measurement(
+        inputs,
+        len(inputs.groups) * n_repeats * options.n_measurements,
+        options.algorithm,
+        needs_row_losses=options.exact or options.per_row,
+        check_shuffle=options.check_shuffle,
+    )
+    for metric in measurement.metrics:
+        options.check_row_mean(metric.name, metric.by_row is not None)
 
-    def __post_init__(self) -> None:
-        check_count("n_repeats", self.n_repeats, also=["exact"])
-        check_choice("intervals", self.intervals, ("auto", True, False))
-        check_choice("per_row", self.per_row, (True, False))
-        check_choice("algorithm", self.algorithm, ALGORITHMS)
-        if not isinstance(self.sampler, _Sampler | None):
-            raise TypeError(
-                "sampler must be None, or one of Shuffle(), Within(labels), Blocks(length) and "
-                f"Conditional() from permimp.samplers; got {self.sampler!r}."
-            )
-        if not isinstance(self.intervals, str):  # such as np.True_
-            object.__setattr__(self, "intervals", bool(self.intervals))
+    sampler = options.sampler or Shuffle()
+    groups = list(inputs.groups.values())
+    draws = sampler._draw(inputs.data, groups, n_repeats, rng, inputs.workers.quiet)
+    summaries = measurement.run(partial(_summarise, measurement, options, draws, seed))
+    results = [
+        _describe(measurement, options, draws, metric, summary)
+        for metric, summary in zip(measurement.metrics, summaries, strict=True)
+    ]
+    return results, measurement.several
 
-    @property
-    def exact(self) -> bool:
-        return isinstance(self.n_repeats, str)
 
-    def check(self, scorers: list[Scorer], n_groups: int, n_rows: int) -> None:
-        """Refuse what can be refused without a model."""
-        check_size("n_repeats", n_groups, 1 if self.exact else self.n_repeats)
-        if self.per_row:
-            check_size("max_samples, or drop per_row", n_rows, n_groups)
-        for scorer in scorers:
-            self._check_row_mean(scorer.name, may_be_row_mean(scorer))
-
-    def _check_row_mean(self, name: str, is_row_mean: bool) -> None:
-        if (self.exact or self.per_row) and not is_row_mean:
-            request = 'n_repeats="exact"' if self.exact else "per_row=True"
-            cure = "give n_repeats a count" if self.exact else "drop per_row"
-            raise ValueError(
-                f"{request} needs a metric that is a mean of per-row losses, such as accuracy, "
-                f"neg_log_loss, r2 or neg_mean_squared_error, and {name!r} is not one. Choose "
-                f"such a metric, or {cure}."
-            )
-
-    def measure(self, inputs: CheckedInputs, seed: int) -> tuple[list[ImportanceResult], bool]:
-        """Return one result per metric, and whether the caller expects a dict of them."""
-        rng, n_rows = np.random.RandomState(seed), inputs.data.table.n_rows
-        count = count_samples(self.max_samples, n_rows)
-        self.check(inputs.scorers, len(inputs.groups), count)
-        if count < n_rows:
-            rows = sample_without_replacement(n_rows, count, random_state=rng)
-            inputs = replace(inputs, data=inputs.data.take(rows))
-            if inputs.data.weights is not None and not inputs.data.weights.any():
-                raise TooFewRows(
-                    f"max_samples={self.max_samples!r} drew only rows whose sample_weight is 0. "
-                    "Raise it, or leave those rows out."
-                )
-        n_repeats = count if self.exact else self.n_repeats
-        measurement = Measurement(inputs, len(inputs.groups) * n_repeats, self.algorithm)
-        for metric in measurement.metrics:
-            self._check_row_mean(metric.name, metric.by_row is not None)
-
-        sampler, groups = self.sampler or Shuffle(), list(inputs.groups.values())
-        draws = sampler._draw(inputs.data, groups, n_repeats, rng, inputs.workers.quiet)
-        shortages = [_shortage(draws, count, metric) for metric in measurement.metrics]
-        if any(shortages) and self.intervals is True:
-            raise TooFewRows(max(shortages))
-        custom = [k for k, metric in enumerate(measurement.metrics) if not metric.has_influence]
-        parts = None
-        if custom and self.intervals is True:
-            parts = DisjointPartErrors(measurement, draws, seed)
-
-        used = draws.all_pairs() if self.exact else draws
-        intervals = bool(self.intervals) and not all(shortages)
-        job = Job(
-            measurement.algorithm, measurement.metrics, groups, used, None, intervals, self.per_row
+def _sample_rows(
+    inputs: CheckedInputs, count: int, options: ShuffleOptions, rng: np.random.RandomState
+) -> CheckedInputs:
+    rows = sample_without_replacement(inputs.data.table.n_rows, count, random_state=rng)
+    data = inputs.data.take(rows)
+    if data.weights is not None and not data.weights.any():
+        raise TooFewRows(
+            f"max_samples={options.max_samples!r} drew only rows whose sample_weight is 0. "
+            "Raise it, or leave those rows out."
         )
-        summaries = job.run(inputs.workers, "Give n_repeats a count, or lower max_samples.")
-        if parts is not None:
-            means = np.array([summaries[k].drops.mean(axis=1) for k in custom])
-            for k, found in zip(custom, parts.variances(custom, means), strict=True):
-                summaries[k].sampling = found
-        results = [
-            self._result(measurement, metric, summary, draws, shortage)
-            for metric, summary, shortage in zip(
-                measurement.metrics, summaries, shortages, strict=True
-            )
-        ]
-        return results, measurement.several
-
-    def _result(
-        self,
-        measurement: Measurement,
-        metric: Metric,
-        summary: Summary,
-        draws: Draws,
-        shortage: str,
-    ) -> ImportanceResult:
-        data, names = measurement.inputs.data, list(measurement.inputs.groups)
-        drops = summary.drops.mean(axis=1, keepdims=True) if self.exact else summary.drops
-        notes = self.sampler._notes(draws, names) if self.sampler else []
-        column = "exact" if self.exact else "repeat"
-        result = measurement.result(metric, drops, notes=notes, _column=column, _takes_mirror=True)
-        if (sampling := summary.sampling) is not None and not shortage:
-            result.standard_error, result._dof = np.sqrt(sampling.variance), sampling.dof
-            result._skew = sampling.skew.clip(0)
-            result._batches = scale_batches(sampling.batches, result.standard_error)
-            result.notes += cautions.few_rows(data.table.n_rows, draws.units(0), metric.class_sizes)
-            result.notes += cautions.dominant_rows(sampling, names)
-            if isinstance(draws, BlockDraws):
-                result.notes += cautions.short_blocks(sampling, names)
-        elif not self.intervals:
-            result._no_inference = 'It was measured with intervals=False. Use "auto" or True.'
-        else:
-            result._no_inference = shortage or (
-                f"{metric.name!r} has no intervals by default, since they take extra "
-                "predictions. Measure again with intervals=True."
-            )
-        if summary.rises is not None and metric.by_row is not None:
-            result.row_importances = summary.rises.T + 0.0
-            result._rows = {
-                "n_given": data.n_given,
-                "weights": metric.by_row.weights,
-                "losses": metric.row_losses(),
-            }
-        return result
+    return replace(inputs, data=data)
 
 
-def _shortage(draws: Draws, n_rows: int, metric: Metric) -> str:
+def _summarise(
+    measurement: Measurement, options: ShuffleOptions, draws: Draws, seed: int
+) -> list[Summary]:
+    """Return each metric's drops, and their sampling variance where it is wanted."""
+    inputs = measurement.inputs
+    shortages = [_shortage(draws, metric) for metric in measurement.metrics]
+    if options.intervals is True and any(shortages):
+        raise TooFewRows(max(shortages))
+
+    # A metric without influence values gets its errors from disjoint parts of the rows.
+    custom = [k for k, metric in enumerate(measurement.metrics) if not metric.has_influence]
+    parts = None
+    if custom and options.intervals is True:
+        parts = DisjointPartErrors(measurement, draws, seed)
+
+    wants_errors = options.intervals and not all(shortages)
+    summaries = measurement.score(
+        list(inputs.groups.values()),
+        draws.all_pairs() if options.exact else draws,
+        inputs.workers,
+        evidence=Evidence.of(inputs.data) if wants_errors else None,
+        per_row=options.per_row,
+    )
+    if parts is not None:
+        means = np.array([summaries[k].drops.mean(axis=1) for k in custom])
+        for k, sampling in zip(custom, parts.variances(custom, means), strict=True):
+            summaries[k] = replace(summaries[k], sampling=sampling)
+    return summaries
+
+
+def _describe(
+    measurement: Measurement,
+    options: ShuffleOptions,
+    draws: Draws,
+    metric: Metric,
+    summary: Summary,
+) -> ImportanceResult:
+    inputs = measurement.inputs
+    notes = options.sampler._notes(draws, list(inputs.groups)) if options.sampler else []
+    shortage = _shortage(draws, metric)
+    if summary.sampling is not None and not shortage:
+        sampling = _without_false_alarms(summary.sampling, inputs, draws)
+        errors = Errors.of(sampling, takes_mirror=True)
+        notes += _cautions(summary.sampling, errors, inputs, draws, metric)
+    elif not options.intervals:
+        reason = 'It was measured with intervals=False. Use "auto" or True.'
+        errors = Errors(missing_because=reason, takes_mirror=True)
+    else:
+        reason = shortage or (
+            f"{metric.name!r} has no intervals by default, since they take extra predictions. "
+            "Measure again with intervals=True."
+        )
+        errors = Errors(missing_because=reason, takes_mirror=True)
+
+    row_importances = row_details = None
+    if summary.rises is not None and metric.by_row is not None:
+        row_importances = summary.rises.T + 0.0
+        row_details = RowDetails(inputs.data.n_given, metric.by_row.weights, metric.row_losses())
+    column = "exact" if options.exact else "repeat"
+    return measurement.result(
+        metric,
+        summary.drops.mean(axis=1, keepdims=True) if options.exact else summary.drops,
+        meaning=meaning_of(metric, column=column, row_details=row_details),
+        errors=errors,
+        notes=notes,
+        row_importances=row_importances,
+    )
+
+
+def _without_false_alarms(
+    sampling: SamplingVariance, inputs: CheckedInputs, draws: Draws
+) -> SamplingVariance:
+    """Keep the scores of neighbouring rows only where they would be a sign of dependent rows."""
+    by_row = draws.units(0) is None
+    if by_row and not cautions.is_sorted_by_target(inputs.data):
+        return sampling
+    return replace(sampling, serial=np.zeros(len(sampling.serial)))
+
+
+def _cautions(
+    sampling: SamplingVariance, errors: Errors, inputs: CheckedInputs, draws: Draws, metric: Metric
+) -> list[str]:
+    names = list(inputs.groups)
+    units = draws.units(0)
+    notes = cautions.few_rows(draws.n_rows, units, metric.class_sizes)
+    if units is None:
+        notes += cautions.about_labels(inputs.data.labels)
+    notes += cautions.dominant_rows(sampling, names)
+    if isinstance(draws, BlockDraws):
+        notes += cautions.short_blocks(sampling.serial, names)
+    assert errors.serial is not None
+    return notes + cautions.ordered_rows(errors.serial, names)
+
+
+def _shortage(draws: Draws, metric: Metric) -> str:
     """Say why no standard error can be had, if none can."""
     units = draws.units(0)
     if units is not None and units.max() == 0:
@@ -162,9 +171,10 @@ def _shortage(draws: Draws, n_rows: int, metric: Metric) -> str:
             "A standard error needs at least two of the sampler's labels, blocks or cells, and "
             "these rows are all in one. Measure more rows, or use smaller units."
         )
-    if n_rows < LEAST_ROWS:
+    if draws.n_rows < LEAST_ROWS:
         return (
-            f"A standard error needs at least {LEAST_ROWS} rows, not {n_rows}. Measure more rows."
+            f"A standard error needs at least {LEAST_ROWS} rows, not {draws.n_rows}. Measure more "
+            "rows."
         )
     if (metric.class_sizes == 1).any() and (metric.class_sizes > 1).sum() < 2:
         return (

@@ -73,11 +73,13 @@ class BaseSelector(SelectorMixin, MetaEstimatorMixin, BaseEstimator):
             params = params | {name: value for name, value in given.items() if value is not None}
             routed = process_routing(self, "fit", **params)
             scored = dict(routed["scorer"]["score"])
-            data = replace(Dataset.check(X, y, scored.pop("sample_weight", None)), params=scored)
+            data = replace(
+                Dataset.check(X, y, scored.pop("sample_weight", None), groups=groups), params=scored
+            )
             fit_params = routed["estimator"]["fit"] if self._mode != "prefit" else {}
             split_params = routed["splitter"]["split"] if self._mode == "folds" else {}
             return Trainer(self.estimator, data, dict(fit_params), routed=True), dict(split_params)
-        data = Dataset.check(X, y, sample_weight)
+        data = Dataset.check(X, y, sample_weight, groups=groups)
         if self._mode == "prefit":
             if params:
                 raise TypeError(f'With cv="prefit" nothing is fitted, so {[*params]} has no use.')

@@ -2,17 +2,18 @@
 
 import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from permimp._algorithms import OutputRequest, choose
 from permimp._data import Dataset, Table, as_array, as_table, resolve_groups
-from permimp._engine.job import Job
-from permimp._engine.measurement import CheckedInputs, check_baselines
-from permimp._engine.reporting import make_result, notes_of
-from permimp._scoring.binding import Scoring, may_be_row_mean
+from permimp._engine.inputs import CheckedInputs
+from permimp._engine.measurement import Measurement
+from permimp._engine.reporting import meaning_of
+from permimp._results.records import Errors
+from permimp._scoring.binding import may_be_row_mean
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, check_share
 from permimp._utils.errors import listing
@@ -22,7 +23,11 @@ from permimp.samplers._draws import Listed
 
 _NOT_PER_ROW = (
     "scoring must be one per-row loss, such as accuracy, neg_log_loss or neg_mean_squared_error; "
-    "got {!r}. R² is none, since it divides by the variance of all the rows."
+    "got {!r}. R² cannot be used here, because it divides by the variance of all the rows."
+)
+_NO_ERRORS = (
+    "A smoothed value follows a moving target, so there is no fixed value for an interval to "
+    "cover. Use permutation_importance on a window of rows."
 )
 
 
@@ -52,6 +57,7 @@ class IncrementalImportance(BaseEstimator):
     """
 
     _state: dict[str, Any]  # plain data, for the sake of pickles
+    algorithm = "auto"  # for pickles from before this argument
 
     def __init__(
         self,
@@ -62,6 +68,7 @@ class IncrementalImportance(BaseEstimator):
         reservoir_size: int = 1000,
         feature_groups: Any = None,
         feature_names: Any = None,
+        algorithm: str = "auto",
         n_jobs: int | None = None,
         random_state: Any = None,
         verbose: int = 0,
@@ -72,6 +79,7 @@ class IncrementalImportance(BaseEstimator):
         self.reservoir_size = reservoir_size
         self.feature_groups = feature_groups
         self.feature_names = feature_names
+        self.algorithm = algorithm
         self.n_jobs = n_jobs
         self.random_state = random_state
         self.verbose = verbose
@@ -135,22 +143,24 @@ class IncrementalImportance(BaseEstimator):
         given: Array | None,
         state: dict[str, Any],
     ) -> None:
-        scoring = Scoring(inputs.scorers, inputs.model, inputs.data)
-        groups = [*inputs.groups.values()]
-        algorithm = choose(
-            OutputRequest(inputs.model, table, scoring.methods, {}, len(rows) * len(groups))
-        )
+        groups = list(inputs.groups.values())
         model = inputs.model
-        nameless, model.earlier_labels = model.classes is None, state.get("labels")
+        nameless = model.classes is None
+        model.earlier_labels = state.get("labels")
         # A batch may lack a class, which scikit-learn's own metrics would refuse.
-        (metric,) = scoring.bind(algorithm.baseline(rows), check=False)
+        inputs = replace(inputs, scorers=[inputs.scorers[0].for_classes(model.classes)])
+        measurement = Measurement(
+            inputs, len(groups), self.algorithm, stream=table, needs_row_losses=True
+        )
         if nameless and model.classes is not None:
             _remember_classes(state, as_array(inputs.data.y), model.classes)
-        if metric.by_row is None or not metric.by_row.standalone:
+        rule = measurement.metrics[0].by_row
+        if rule is None or not rule.standalone:
             raise ValueError(_NOT_PER_ROW.format(self.scoring))
-        check_baselines([metric])
-        job = Job(algorithm, [metric], groups, Listed(donors[None, None]), rows, per_row=True)
-        rises = job.run(inputs.workers)[0].rises
+        draws = Listed(donors[None, None])
+        score = partial(measurement.score, groups, draws, inputs.workers, per_row=True)
+        rises = measurement.run(score)[0].rises
+        (metric,) = measurement.metrics
         assert rises is not None
 
         keep = 1 - self.smoothing
@@ -162,19 +172,13 @@ class IncrementalImportance(BaseEstimator):
         if not state["sums"][-1]:
             return
         *means, loss = state["sums"][:-1] / state["sums"][-1]
-        self.result_ = make_result(
-            inputs.groups,
+        self.result_ = measurement.result(
+            metric,
             np.array(means)[:, None],
-            baseline=float(metric.by_row.best - loss),
-            scoring=metric.name,
-            algorithm=algorithm.name,
-            notes=notes_of(algorithm),
-            _best=metric.best,
-            _metric_title=metric.title,
-            _is_loss=metric.is_loss,
-            _quantity="smoothed drop in {}",
-            _no_inference="A smoothed value follows a moving target, so it has no fixed one to "
-            "cover. Use permutation_importance on a window of rows.",
+            baseline=float(rule.best - loss),
+            rows=None,
+            meaning=meaning_of(metric, quantity="smoothed {drop} in {metric}"),
+            errors=Errors(missing_because=_NO_ERRORS),
         )
 
 

@@ -12,10 +12,11 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from permimp._data import Table, resolve_groups
-from permimp._engine.measurement import CheckedInputs
+from permimp._engine.inputs import CheckedInputs
+from permimp._engine.options import ShuffleOptions
 from permimp._engine.out_of_bag import measure_out_of_bag
 from permimp._engine.reporting import deliver
-from permimp._engine.shuffling import ShuffleOptions
+from permimp._engine.shuffling import measure_shuffles
 from permimp._estimators.base import BaseSelector
 from permimp._estimators.selection import Selection, by_column
 from permimp._models.bagging import check_bagged
@@ -165,7 +166,7 @@ class PermutationImportance(BaseSelector):
                 inputs = CheckedInputs.of_groups(model, data, self.scoring, found, workers)
             except ColumnsChanged as error:
                 raise ValueError(f"{error} {_NEVER_REFITTED}") from None
-            results, several = options.measure(inputs, draw_seed(rng))
+            results, several = measure_shuffles(inputs, options, draw_seed(rng))
         elif self._mode == "oob":
             check_bagged(model)
             scorers_before_fit(model, self.scoring, data)

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from permimp._data import Dataset, Groups, resolve_groups
 from permimp._data.groups import check_disjoint
-from permimp._engine.shuffling import ShuffleOptions
+from permimp._engine.options import ShuffleOptions
 from permimp._estimators.base import BaseSelector
 from permimp._models.wrappers import is_frozen, layers
 from permimp._refitting.fitting import Trainer, check_one_metric, check_refittable, is_classifier

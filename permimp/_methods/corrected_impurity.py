@@ -13,6 +13,7 @@ from permimp._models.pipelines import PipelineCut
 from permimp._models.wrappers import final_estimator
 from permimp._refitting.fitting import Trainer, check_refittable
 from permimp._results.importance import ImportanceResult
+from permimp._results.records import Errors, Meaning
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, check_size
 from permimp._utils.seeds import as_random_state, draw_seed
@@ -73,10 +74,11 @@ def corrected_impurity_importance(
         baseline=np.nan,
         scoring="impurity",
         algorithm="refit",
-        _quantity="corrected {} importance",
-        _column="refit",
-        _takes_mirror=True,
-        _no_inference='Corrected impurity has only p_values(method="mirror").',
+        meaning=Meaning(quantity="corrected {metric} importance", column="refit"),
+        errors=Errors(
+            missing_because='Corrected impurity has only p_values(method="mirror").',
+            takes_mirror=True,
+        ),
     )
     return deliver([result], several=False)
 

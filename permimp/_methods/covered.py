@@ -1,5 +1,6 @@
 """Permutation importance, with the part that other columns cover added back."""
 
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -9,16 +10,23 @@ from sklearn.covariance import ledoit_wolf
 
 from permimp._data import Dataset, as_array, factorize
 from permimp._data.encoding import column_numbers
-from permimp._engine.job import Job
-from permimp._engine.measurement import CheckedInputs, Measurement, check_baselines
-from permimp._engine.reporting import deliver
+from permimp._engine.inputs import CheckedInputs
+from permimp._engine.measurement import Measurement, check_baselines
+from permimp._engine.reporting import deliver, meaning_of
+from permimp._results.records import Errors
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, check_size
 from permimp._utils.seeds import as_random_state
 from permimp._utils.workers import Workers
 from permimp.samplers._draws import Listed
 
-_N_PARTS, _LEAST_ROWS = 8, 5  # of a part
+_QUANTITY = "{drop} in {metric}, with the covered part added back"
+_NO_ERRORS = (
+    "Covered importance is a heuristic. Use permutation_importance with "
+    "feature_groups=correlated_groups for intervals and p-values."
+)
+_N_PARTS = 8
+_LEAST_ROWS = 5  # of a part
 _MOST_COLUMNS = 2000
 
 
@@ -32,6 +40,7 @@ def covered_importance(
     sample_weight: Any = None,
     feature_groups: Any = None,
     feature_names: Any = None,
+    algorithm: str = "auto",
     n_jobs: int | None = None,
     random_state: Any = None,
     verbose: int = 0,
@@ -62,34 +71,37 @@ def covered_importance(
     donors = np.tile(np.arange(len(scores), dtype=np.int32), (1, n_repeats, 1))
     for rows, drawn in product(parts, donors[0]):
         drawn[rows] = rng.permutation(rows)
-    measurement, results = Measurement(inputs, len(groups) * n_repeats), []
-    for k, metric in enumerate(measurement.metrics):
-        measure = _from_row_losses if metric.by_row else _from_scores
-        plain = measure(measurement, k, parts, donors)
+    measurement = Measurement(inputs, len(groups) * n_repeats, algorithm)
+    plain_drops = measurement.run(partial(_drops_by_part, measurement, parts, donors))
+    results = []
+    for metric, plain in zip(measurement.metrics, plain_drops, strict=True):
         covered, fit = _add_back(plain, means)
-        result = measurement.result(
-            metric,
-            covered,
-            notes=[
-                f"The fit of the importances to the information in each group has R² {fit:.2f}."
-            ],
-            _quantity="drop in {}, with the covered part added back",
-            _column="part",
-            _best=None,
-            _no_inference="Covered importance is a heuristic. Use permutation_importance with "
-            "feature_groups=correlated_groups for intervals and p-values.",
+        note = f"The fit of the importances to the information in each group has R² {fit:.2f}."
+        meaning = meaning_of(metric, quantity=_QUANTITY, column="part", best=None)
+        errors = Errors(missing_because=_NO_ERRORS)
+        results.append(
+            measurement.result(metric, covered, notes=[note], meaning=meaning, errors=errors)
         )
-        results.append(result)
     return deliver(results, measurement.several)
+
+
+def _drops_by_part(measurement: Measurement, parts: list[Array], donors: Array) -> list[Array]:
+    """Return each metric's drops, as groups × parts."""
+    return [
+        (_from_row_losses if metric.by_row else _from_scores)(measurement, k, parts, donors)
+        for k, metric in enumerate(measurement.metrics)
+    ]
 
 
 def _from_row_losses(measurement: Measurement, k: int, parts: list[Array], donors: Array) -> Array:
     """Return metric k's drops as groups × parts. R² keeps the variance of all the rows."""
-    metric, inputs = measurement.metrics[k], measurement.inputs
-    job = Job(
-        measurement.algorithm, [metric], [*inputs.groups.values()], Listed(donors), per_row=True
+    metric = measurement.metrics[k]
+    inputs = measurement.inputs
+    groups = list(inputs.groups.values())
+    (summary,) = measurement.score(
+        groups, Listed(donors), inputs.workers, metrics=[metric], per_row=True
     )
-    rises = job.run(inputs.workers)[0].rises
+    rises = summary.rises
     assert rises is not None
     assert metric.by_row is not None
     weighted = rises * metric.by_row.weights * len(parts) / rises.shape[1]
@@ -108,8 +120,14 @@ def _from_scores(measurement: Measurement, k: int, parts: list[Array], donors: A
         )
     for rows in inputs.workers.track(parts, len(parts)):
         metrics = check_baselines([measurement.scoring.bind(algorithm.baseline(rows), rows)[k]])
-        job = Job(algorithm, metrics, [*inputs.groups.values()], Listed(donors[..., rows]), rows)
-        drops.append(job.run(inputs.workers.quiet)[0].drops.mean(axis=1))
+        (summary,) = measurement.score(
+            list(inputs.groups.values()),
+            Listed(donors[..., rows]),
+            inputs.workers.quiet,
+            metrics=metrics,
+            rows=rows,
+        )
+        drops.append(summary.drops.mean(axis=1))
     return np.column_stack(drops)
 
 

@@ -11,11 +11,13 @@ from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from permimp._data import Dataset, Groups, Table, as_table, resolve_groups
 from permimp._data.encoding import column_numbers
 from permimp._data.groups import check_disjoint
-from permimp._engine.measurement import CheckedInputs, Measurement
+from permimp._engine.inputs import CheckedInputs
+from permimp._engine.measurement import Measurement
 from permimp._engine.reporting import make_result
 from permimp._refitting.fitting import Trainer, check_refittable
 from permimp._refitting.subsets import fit_subset
 from permimp._results.importance import ImportanceResult
+from permimp._results.records import Errors, Meaning
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, check_size
 from permimp._utils.seeds import draw_seed
@@ -34,6 +36,7 @@ def feature_dependence(
     n_repeats: int = 5,
     feature_groups: Any = None,
     feature_names: Any = None,
+    algorithm: str = "auto",
     n_jobs: int | None = None,
     random_state: Any = None,
     verbose: int = 0,
@@ -74,7 +77,7 @@ def feature_dependence(
         )
     seed = draw_seed(random_state)
     encoded = replace(data, table=_encoded(data.table, seed))
-    dependence = _Dependence(data, encoded, groups, estimator, n_repeats, seed)
+    dependence = _Dependence(data, encoded, groups, estimator, n_repeats, seed, algorithm)
     return dict(zip(groups, workers.map(dependence.result, [*groups]), strict=True))
 
 
@@ -109,6 +112,7 @@ class _Dependence:
     estimator: Any
     n_repeats: int
     seed: int
+    algorithm: str
 
     def result(self, name: str) -> ImportanceResult:
         others = {key: columns for key, columns in self.groups.items() if key != name}
@@ -123,9 +127,11 @@ class _Dependence:
             scoring="predictability",
             algorithm=", ".join(dict.fromkeys(algorithms)),
             notes=notes,
-            _best=1.0,
-            _no_inference="It comes from one fit on one split. For intervals, use "
-            "PermutationImportance with the column as y.",
+            meaning=Meaning(best=1.0),
+            errors=Errors(
+                missing_because="It comes from one fit on one split. For intervals, use "
+                "PermutationImportance with the column as y."
+            ),
         )
 
     def _measure(self, j: int, name: str, others: Groups) -> tuple[float, Array, str] | None:
@@ -151,9 +157,9 @@ class _Dependence:
         inputs = CheckedInputs.of_groups(
             fitted, subset.take(trainer.data, test), scoring, placed, Workers()
         )
-        measurement = Measurement(inputs, len(placed) * self.n_repeats)
+        measurement = Measurement(inputs, len(placed) * self.n_repeats, self.algorithm)
         draws = shuffles(len(test), self.n_repeats, self.seed)
-        drops = measurement.drops([*placed.values()], draws, Workers())[0]
+        drops = measurement.checked_drops([*placed.values()], draws, Workers())[0]
         chance = np.bincount(y[test]).max() / len(test) if numbers is None else 0
         score = (measurement.metrics[0].baseline - chance) / (1 - chance)
         return score, drops / (1 - chance), measurement.algorithm.name

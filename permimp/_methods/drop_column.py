@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from permimp._data import Dataset, Groups, resolve_groups
-from permimp._engine.measurement import CheckedInputs, check_baselines
-from permimp._engine.reporting import deliver, make_result
-from permimp._inference.standard_errors import SamplingVariance, scale_batches
+from permimp._engine.inputs import CheckedInputs
+from permimp._engine.measurement import check_baselines
+from permimp._engine.reporting import deliver, make_result, meaning_of
+from permimp._inference.standard_errors import Evidence, SamplingVariance
 from permimp._refitting.fitting import (
     Trainer,
     check_refittable,
@@ -19,6 +20,7 @@ from permimp._refitting.folds import Folds, make_folds
 from permimp._refitting.pooling import join_folds
 from permimp._refitting.subsets import fit_subset
 from permimp._results.importance import ImportanceResult
+from permimp._results.records import Errors
 from permimp._scoring.binding import Scoring
 from permimp._scoring.metrics.metric import Metric
 from permimp._scoring.resolve import is_several
@@ -66,7 +68,10 @@ def drop_column_importance(
         for one fit. For several metrics, a dict of them.
     """
     check_refittable(estimator)
-    workers, data = Workers(n_jobs, verbose), Dataset.check(X, y, sample_weight, feature_names)
+    workers, data = (
+        Workers(n_jobs, verbose),
+        Dataset.check(X, y, sample_weight, feature_names, groups=groups),
+    )
     found = resolve_groups(feature_groups, data.table, data.names)
     folds = make_folds(cv, estimator, data, {"groups": groups})
     scorers_before_fit(estimator, scoring, data)
@@ -78,10 +83,16 @@ def drop_column_importance(
         full = next(done)
         without = [next(done) for _ in found]
         by_fold.append(
-            [_compare(found, test, *scores) for scores in zip(full, *without, strict=True)]
+            [
+                _compare(found, data.take(test, table=data.table), *scores)
+                for scores in zip(full, *without, strict=True)
+            ]
         )
     next(done, None)  # lets joblib and the progress bar close
-    results = [join_folds(parts, folds, of_learner=True) for parts in zip(*by_fold, strict=True)]
+    results = [
+        join_folds(parts, folds, data.labels, of_learner=True)
+        for parts in zip(*by_fold, strict=True)
+    ]
     return deliver(results, is_several(scoring) or len(results) > 1)
 
 
@@ -99,33 +110,29 @@ def _score(
 
 
 def _describe(metric: Metric) -> dict[str, Any]:
-    labels = {"_best": metric.best, "_metric_title": metric.title, "_is_loss": metric.is_loss}
-    facts = {"name": metric.name, "score": metric.baseline, "labels": labels}
+    meaning = meaning_of(metric, quantity="{drop} in {metric} without the group")
+    facts = {"name": metric.name, "score": metric.baseline, "meaning": meaning}
     return facts | ({"influence": metric.row_influence()} if metric.has_influence else {})
 
 
 def _compare(
-    groups: Groups, rows: Array, full: dict[str, Any], *without: dict[str, Any]
+    groups: Groups, data: Dataset, full: dict[str, Any], *without: dict[str, Any]
 ) -> ImportanceResult:
-    drops = np.array([[full["score"] - other["score"]] for other in without])
-    result = make_result(
+    if all("influence" in facts for facts in (full, *without)):
+        terms = np.array([full["influence"] - other["influence"] for other in without])
+        errors = Errors.of(SamplingVariance.of(terms, terms.shape[1], Evidence.of(data)))
+    else:
+        errors = Errors(
+            missing_because=f"drop_column_importance has none for the metric {full['name']!r}. "
+            'Use a common one, such as "neg_log_loss", "roc_auc" or "r2".'
+        )
+    return make_result(
         groups,
-        drops,
+        np.array([[full["score"] - other["score"]] for other in without]),
         baseline=full["score"],
         scoring=full["name"],
         algorithm="refit",
-        rows=rows,
-        _quantity="drop in {} without the group",
-        **full["labels"],
+        rows=data.positions,
+        meaning=full["meaning"],
+        errors=errors,
     )
-    if all("influence" in facts for facts in (full, *without)):
-        terms = np.array([full["influence"] - other["influence"] for other in without])
-        sampling = SamplingVariance.of_rows(terms, len(rows))
-        result.standard_error, result._dof = np.sqrt(sampling.variance), sampling.dof
-        result._batches = scale_batches(sampling.batches, result.standard_error)
-    else:
-        result._no_inference = (
-            f"drop_column_importance has none for the metric {full['name']!r}. Use a common one, "
-            'such as "neg_log_loss", "roc_auc" or "r2".'
-        )
-    return result

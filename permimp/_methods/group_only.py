@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from permimp._data import Dataset
-from permimp._engine.measurement import CheckedInputs, Measurement
+from permimp._engine.inputs import CheckedInputs
+from permimp._engine.measurement import Measurement
 from permimp._utils.checks import check_count, check_size
 from permimp._utils.workers import Workers
 from permimp.samplers._draws import shuffles
@@ -21,6 +22,7 @@ def group_only_importance(
     sample_weight: Any = None,
     feature_groups: Any = None,
     feature_names: Any = None,
+    algorithm: str = "auto",
     n_jobs: int | None = None,
     random_state: Any = None,
     verbose: int = 0,
@@ -42,11 +44,10 @@ def group_only_importance(
     draws = shuffles(data.table.n_rows, n_repeats, random_state)
     everything = np.arange(data.table.n_columns)
     others = [np.delete(everything, columns) for columns in inputs.groups.values()]
-    measurement = Measurement(inputs, (len(others) + 1) * n_repeats)
-    drops = measurement.drops([everything, *others], draws, inputs.workers)
+    measurement = Measurement(inputs, (len(others) + 1) * n_repeats, algorithm)
+    drops = measurement.checked_drops([everything, *others], draws, inputs.workers)
     return measurement.deliver_without_inference(
         drops[:, :1] - drops[:, 1:],
         "group_only_importance",
-        _quantity="gain in {} from the group alone",
-        _best=None,
+        "{gain} in {metric} from the group alone",
     )

@@ -7,7 +7,8 @@ import numpy as np
 from sklearn.metrics import make_scorer
 
 from permimp._data import Dataset
-from permimp._engine.measurement import CheckedInputs, Measurement
+from permimp._engine.inputs import CheckedInputs
+from permimp._engine.measurement import Measurement
 from permimp._engine.reporting import deliver
 from permimp._utils.arrays import Array, slices
 from permimp._utils.checks import check_count, check_size
@@ -68,6 +69,7 @@ def feature_importance_permutation(
             donors = np.empty((*drops[part, rounds].shape, n_rows), dtype=np.int32)
             for turn, group in np.ndindex(donors.shape[1::-1]):
                 donors[group, turn] = rng.permutation(n_rows)
-            drops[part, rounds] = measurement.drops(groups[part], Listed(donors), inputs.workers)[0]
+            found = measurement.checked_drops(groups[part], Listed(donors), inputs.workers)
+            drops[part, rounds] = found[0]
     result = deliver([measurement.result(measurement.metrics[0], drops)], several=False)
     return result.importances_mean, result.importances

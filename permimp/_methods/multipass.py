@@ -1,15 +1,18 @@
 """Importance given the groups that are already shuffled."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from permimp._data import Dataset
-from permimp._engine.measurement import CheckedInputs, Measurement
+from permimp._engine.inputs import CheckedInputs
+from permimp._engine.measurement import Measurement
 from permimp._results.importance import ImportanceResult
+from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, check_size
 from permimp._utils.workers import Workers
-from permimp.samplers._draws import shuffles
+from permimp.samplers._draws import Draws, shuffles
 
 
 def multipass_importance(
@@ -23,6 +26,7 @@ def multipass_importance(
     sample_weight: Any = None,
     feature_groups: Any = None,
     feature_names: Any = None,
+    algorithm: str = "auto",
     n_jobs: int | None = None,
     random_state: Any = None,
     verbose: int = 0,
@@ -47,26 +51,39 @@ def multipass_importance(
     data = Dataset.check(X, y, sample_weight, feature_names)
     inputs = CheckedInputs.of(estimator, data, scoring, feature_groups, Workers(n_jobs, verbose))
     check_size("n_repeats", len(inputs.groups), n_repeats)
-    draws, left = shuffles(data.table.n_rows, n_repeats, random_state), dict(inputs.groups)
-    n_passes = min(max_passes or len(left), len(left))
-    measurement = Measurement(inputs, n_passes * (2 * len(left) - n_passes + 1) / 2 * n_repeats)
+    draws = shuffles(data.table.n_rows, n_repeats, random_state)
+    n_groups = len(inputs.groups)
+    n_passes = min(max_passes or n_groups, n_groups)
+    n_candidates = sum(range(n_groups - n_passes + 1, n_groups + 1))
+    measurement = Measurement(inputs, n_candidates * n_repeats, algorithm)
     if measurement.several:
         raise ValueError(f"multipass_importance chooses by one metric; got scoring={scoring!r}.")
 
-    shuffled, so_far, values = np.arange(0), np.zeros(n_repeats), {}
-    for _ in inputs.workers.track(range(n_passes), n_passes):
-        candidates = [np.union1d(shuffled, columns) for columns in left.values()]
-        drops = measurement.drops(candidates, draws, inputs.workers.quiet)[0]
-        best = int(np.argsort(-drops.mean(axis=1), kind="stable")[0])
-        name = [*left][best]
-        values[name], so_far, shuffled = drops[best] - so_far, drops[best], candidates[best]
-        del left[name]
+    values = measurement.run(partial(_make_passes, measurement, draws, n_passes))
     chosen = {name: columns for name, columns in inputs.groups.items() if name in values}
     return measurement.deliver_without_inference(
         np.array([[values[name] for name in chosen]]),
         "multipass_importance",
+        "further {drop} in {metric}",
         groups=chosen,
         order=list(values),
-        _quantity="further drop in {}",
-        _best=None,
     )
+
+
+def _make_passes(measurement: Measurement, draws: Draws, n_passes: int) -> dict[str, Array]:
+    """Return the further drop of each chosen group, in the order in which they were chosen."""
+    workers = measurement.inputs.workers
+    left = dict(measurement.inputs.groups)
+    shuffled = np.arange(0)
+    so_far = np.zeros(draws.n_repeats)
+    values = {}
+    for _ in workers.track(range(n_passes), n_passes):
+        candidates = [np.union1d(shuffled, columns) for columns in left.values()]
+        drops = measurement.drops(candidates, draws, workers.quiet)[0]
+        best = int(np.argsort(-drops.mean(axis=1), kind="stable")[0])
+        name = list(left)[best]
+        values[name] = drops[best] - so_far
+        so_far = drops[best]
+        shuffled = candidates[best]
+        del left[name]
+    return values

@@ -12,6 +12,7 @@ from permimp._engine.reporting import deliver, make_result
 from permimp._models.own_importances import cut_at_last_step, own_importances, sum_by_group
 from permimp._refitting.fitting import Trainer, check_refittable
 from permimp._results.importance import ImportanceResult
+from permimp._results.records import Errors, Meaning
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, check_size
 from permimp._utils.seeds import as_random_state, draw_seed
@@ -73,9 +74,11 @@ def null_importance(
         scoring=getattr(importance, "__name__", "importance") if importance else "own importance",
         algorithm="refit",
         null_importances=np.column_stack([*workers.map(partial(measure, True), seeds)]),
-        _quantity="{}" if importance else "the model's {}",
-        _no_inference="null_importance gives p_values only. For intervals, use "
-        "permutation_importance.",
+        meaning=Meaning(quantity="{metric}" if importance else "the model's {metric}"),
+        errors=Errors(
+            missing_because="null_importance gives p_values only. For intervals, use "
+            "permutation_importance."
+        ),
     )
     return deliver([result], several=False)
 

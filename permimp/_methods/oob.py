@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from permimp._algorithms import ALGORITHMS
 from permimp._data import Dataset
-from permimp._engine.measurement import CheckedInputs
+from permimp._engine.inputs import CheckedInputs
 from permimp._engine.out_of_bag import measure_out_of_bag
 from permimp._engine.reporting import deliver
 from permimp._models.bagging import check_bagged
-from permimp._utils.checks import check_count, check_share
+from permimp._utils.checks import check_choice, check_count, check_share
 from permimp._utils.seeds import as_random_state
 from permimp._utils.workers import Workers
 
@@ -23,6 +24,7 @@ def oob_importance(
     sample_weight: Any = None,
     feature_groups: Any = None,
     feature_names: Any = None,
+    algorithm: str = "auto",
     n_jobs: int | None = None,
     random_state: Any = None,
     verbose: int = 0,
@@ -48,10 +50,12 @@ def oob_importance(
         With one column per member, and no p-values. For several metrics, a dict of them.
     """
     check_count("n_repeats", n_repeats)
+    check_choice("algorithm", algorithm, ALGORITHMS)
     if conditional is not None:
         check_share("conditional", conditional)
     data = Dataset.check(X, y, sample_weight, feature_names)
     inputs = CheckedInputs.of(estimator, data, scoring, feature_groups, Workers(n_jobs, verbose))
     check_bagged(inputs.model.core)
-    results = measure_out_of_bag(inputs, n_repeats, as_random_state(random_state), conditional)
+    rng = as_random_state(random_state)
+    results = measure_out_of_bag(inputs, n_repeats, rng, conditional, algorithm)
     return deliver(results, inputs.several or len(results) > 1)

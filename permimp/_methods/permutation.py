@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from permimp._data import Dataset, resolve_groups
-from permimp._engine.measurement import CheckedInputs
+from permimp._engine.inputs import CheckedInputs
+from permimp._engine.options import ShuffleOptions
 from permimp._engine.reporting import deliver
-from permimp._engine.shuffling import ShuffleOptions
+from permimp._engine.shuffling import measure_shuffles
 from permimp._refitting.folds import CrossValidation, Folds, make_folds
 from permimp._utils.seeds import as_random_state, draw_seed
 from permimp._utils.workers import Workers
@@ -27,6 +28,7 @@ def permutation_importance(
     max_samples: float = 1.0,
     feature_groups: Any = None,
     feature_names: Any = None,
+    groups: Any = None,
     sampler: Any = None,
     intervals: bool | str = "auto",
     per_row: bool = False,
@@ -67,6 +69,10 @@ def permutation_importance(
         measured, and they may overlap. By default each column is a group.
     feature_names : list of str, optional
         Names for the columns of an array.
+    groups : array-like, optional
+        A label for each row, such as a patient, shop or query. Each label is then one unit of
+        evidence in the intervals and p-values. It changes no donor and no importance. A metric
+        with a ``groups`` parameter gets the labels, and ``scoring="ndcg@10"`` ranks within them.
     sampler : sampler, optional
         Who donates values to whom. See ``permimp.samplers``.
     intervals : "auto" or bool, default="auto"
@@ -102,15 +108,15 @@ def permutation_importance(
     (['blood', 'body'], [0.35, 0.4])
     """
     options = ShuffleOptions(n_repeats, max_samples, sampler, intervals, per_row, algorithm)
-    data = Dataset.check(X, y, sample_weight, feature_names)
+    data = Dataset.check(X, y, sample_weight, feature_names, groups=groups)
     workers = Workers(n_jobs, verbose)
     if isinstance(estimator, Mapping):
         folds = _folds_of(estimator, data)
-        groups = resolve_groups(feature_groups, data.table, data.names)
-        validation = CrossValidation(data, folds, groups, scoring, options, workers)
+        found = resolve_groups(feature_groups, data.table, data.names)
+        validation = CrossValidation(data, folds, found, scoring, options, workers)
         return deliver(*validation.measure(estimator["estimator"], as_random_state(random_state)))
     inputs = CheckedInputs.of(estimator, data, scoring, feature_groups, workers)
-    return deliver(*options.measure(inputs, draw_seed(random_state)))
+    return deliver(*measure_shuffles(inputs, options, draw_seed(random_state)))
 
 
 def _folds_of(fitted: Mapping[str, Any], data: Dataset) -> Folds:

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from permimp._data import Dataset, as_array, factorize, find_named_column
-from permimp._engine.measurement import CheckedInputs, check_baselines
+from permimp._engine.inputs import CheckedInputs
+from permimp._engine.measurement import check_baselines
+from permimp._engine.options import ShuffleOptions
 from permimp._engine.reporting import deliver
-from permimp._engine.shuffling import LEAST_ROWS, ShuffleOptions
+from permimp._engine.shuffling import LEAST_ROWS, measure_shuffles
 from permimp._results.labels import split_by_label
 from permimp._scoring.binding import Scoring
 from permimp._utils.checks import count_samples, is_integer
@@ -33,6 +35,7 @@ def segment_importance(
     max_samples: float = 1.0,
     feature_groups: Any = None,
     feature_names: Any = None,
+    groups: Any = None,
     sampler: Any = None,
     intervals: bool | str = "auto",
     per_row: bool = False,
@@ -72,7 +75,10 @@ def segment_importance(
             "cross_validate, call permutation_importance with per_row=True, and then by(labels)."
         )
     options = ShuffleOptions(n_repeats, max_samples, sampler, intervals, per_row, algorithm)
-    data, workers = Dataset.check(X, y, sample_weight, feature_names), Workers(n_jobs, verbose)
+    data, workers = (
+        Dataset.check(X, y, sample_weight, feature_names, groups=groups),
+        Workers(n_jobs, verbose),
+    )
     if np.isscalar(labels):
         labels = data.table.column(find_named_column(labels, data, "labels"))
     segments, seed = split_by_label(labels, data.n_given), draw_seed(random_state)
@@ -89,7 +95,7 @@ def segment_importance(
         count = min(max_samples, len(rows)) if is_integer(max_samples) else max_samples * len(rows)
         if not (reason := _obstacle(segment, int(count))):
             try:
-                measured = replace(options, max_samples=int(count)).measure(segment, seed)
+                measured = measure_shuffles(segment, replace(options, max_samples=int(count)), seed)
                 results[label] = deliver(*measured)
             except TooFewRows as error:
                 reason = str(error)

@@ -1,6 +1,7 @@
 """A fair share of the drop from shuffling everything."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import comb
 from typing import Any
 
@@ -8,7 +9,8 @@ import numpy as np
 
 from permimp._data import Dataset
 from permimp._data.groups import check_disjoint
-from permimp._engine.measurement import CheckedInputs, Measurement
+from permimp._engine.inputs import CheckedInputs
+from permimp._engine.measurement import Measurement
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, check_size
 from permimp._utils.seeds import as_random_state
@@ -28,6 +30,7 @@ def shapley_importance(
     sample_weight: Any = None,
     feature_groups: Any = None,
     feature_names: Any = None,
+    algorithm: str = "auto",
     n_jobs: int | None = None,
     random_state: Any = None,
     verbose: int = 0,
@@ -54,23 +57,26 @@ def shapley_importance(
     inputs = CheckedInputs.of(estimator, data, scoring, feature_groups, Workers(n_jobs, verbose))
     check_size("n_orders", len(inputs.groups), n_orders)
     check_disjoint(inputs.groups, data.names)
-    groups, rng = list(inputs.groups.values()), as_random_state(random_state)
+    groups = list(inputs.groups.values())
+    rng = as_random_state(random_state)
     draws = shuffles(data.table.n_rows, n_orders, rng)
     if len(groups) <= _MOST_ENUMERATED:
-        measurement = Measurement(inputs, 2 ** len(groups) * n_orders)
-        values = _enumerated(measurement, groups, draws)
+        measurement = Measurement(inputs, 2 ** len(groups) * n_orders, algorithm)
+        values = measurement.run(partial(_enumerated, measurement, groups, draws))
     else:
-        measurement = Measurement(inputs, 2 * len(groups) * n_orders)
-        orders = ((rng.permutation(len(groups)), donors) for donors in draws.stream(0))
-        steps = zip(inputs.workers.track(range(n_orders), n_orders), orders, strict=False)
-        values = np.stack([_walked(measurement, groups, *step) for _, step in steps], axis=-1)
+        measurement = Measurement(inputs, 2 * len(groups) * n_orders, algorithm)
+        orders = [rng.permutation(len(groups)) for _ in range(n_orders)]
+        values = measurement.run(partial(_sampled, measurement, groups, draws, orders))
     return measurement.deliver_without_inference(
-        values,
-        "shapley_importance",
-        _quantity="Shapley share of the drop in {}",
-        _column="order",
-        _best=None,
+        values, "shapley_importance", "Shapley share of the {drop} in {metric}", column="order"
     )
+
+
+def _sampled(
+    measurement: Measurement, groups: Sequence[Array], draws: Draws, orders: list[Array]
+) -> Array:
+    steps = zip(measurement.inputs.workers.track(orders), draws.stream(0), strict=False)
+    return np.stack([_walked(measurement, groups, *step) for step in steps], axis=-1)
 
 
 def _enumerated(measurement: Measurement, groups: Sequence[Array], draws: Draws) -> Array:

@@ -13,12 +13,14 @@ from permimp._results.attribution import Attribution
 from permimp._scoring.tallies.outputs import MeanChanges
 from permimp._utils.arrays import Array, slices
 from permimp._utils.checks import check_choice, check_count
-from permimp._utils.errors import listing
+from permimp._utils.errors import Declined, listing
 from permimp._utils.memory import Share, items_per_chunk
+from permimp._utils.rounding import scale_of
 from permimp._utils.seeds import as_random_state
 from permimp._utils.workers import Workers
 
 _MOST_ENUMERATED = 6
+_SUM_TOLERANCE = 1e-4  # leaves room for a model in float32
 _EXACT_ROWS = 512  # in one task
 
 
@@ -86,19 +88,43 @@ def shapley_values(
     # However small the job, exact values are worth the compiler where the others would be sampled.
     explanation = Explanation(explained, explained.table, count if few else np.inf, algorithm)
 
-    notes = []
-    if exact := explanation.algorithm.exact_shapley(explained.method, groups, teams):
-        parts = [rows[part] for part in slices(len(rows), _EXACT_ROWS)]
-        explain = partial(exact, donors=explained.background)
-        values = np.concatenate([*workers.map(explain, parts, threads=True)])
-    else:
+    state = rng.get_state()
+
+    def explain() -> tuple[Array, list[str]]:
+        if exact := explanation.algorithm.exact_shapley(explained.method, groups, teams):
+            parts = [rows[part] for part in slices(len(rows), _EXACT_ROWS)]
+            found = workers.map(partial(exact, donors=explained.background), parts, threads=True)
+            values = np.concatenate(list(found))
+            _check_sum(explanation, values)
+            return values, []
         check_predictions(count, "Explain fewer rows, or lower n_orders or the background's size.")
-        orders = _all_orders(teams) if few else _sampled_orders(teams, n_orders, rng)
-        values = _along_orders(explanation, orders, workers)
-        notes += [] if few else [f"The values are estimates from {n_orders} sampled orders."]
+        if few:
+            return _along_orders(explanation, _all_orders(teams), workers), []
+        rng.set_state(state)  # a second attempt samples the same orders
+        values = _along_orders(explanation, _sampled_orders(teams, n_orders, rng), workers)
+        return values, [f"The values are estimates from {n_orders} sampled orders."]
+
+    values, notes = explanation.run(explain, lambda found: explanation.check_top_group(found[0]))
     base_values = explanation.outputs[rows] - values.sum(axis=1)
     quantity = "Shapley value" if len(teams) == len(groups) else "Owen value"
     return explanation.result(values, base_values, quantity, notes)
+
+
+def _check_sum(explanation: Explanation, values: Array) -> None:
+    """Decline unless the base value and the values add up to each row's output."""
+    explained = explanation.explained
+    rows = np.arange(explained.n_rows)
+    outputs = explanation.outputs[rows]
+    grouped = np.concatenate(list(explained.groups.values()))
+    if len(grouped) == explained.table.n_columns:
+        bases = explanation.outputs[explained.background].mean(axis=0)
+    else:  # the other columns keep the row's values
+        changes = explanation.changes(MeanChanges, [grouped], rows, explained.background, Workers())
+        bases = outputs + changes[0]
+    # The sum may cancel much larger values, and is only as exact as they are.
+    scale = np.abs(values).sum(axis=1) + np.abs(bases) + scale_of(outputs)
+    if (np.abs(bases + values.sum(axis=1) - outputs) > _SUM_TOLERANCE * scale).any():
+        raise Declined("its Shapley values do not add up to the model's output")
 
 
 def _check_coalitions(coalitions: Any, names: list[str]) -> list[list[int]]:

@@ -30,6 +30,7 @@ def local_surrogate(
     response_method: str = "auto",
     feature_groups: Any = None,
     feature_names: Any = None,
+    algorithm: str = "auto",
     n_jobs: int | None = None,
     random_state: Any = None,
     verbose: int = 0,
@@ -68,20 +69,28 @@ def local_surrogate(
     both = table.append(as_table(table.scramble(groups, donors)))
     samples, grouped = np.arange(table.n_rows, both.n_rows), np.concatenate(groups)
     shared = len(grouped) == table.n_columns
-    explanation = Explanation(explained, both, n_samples * (1 if shared else len(rows)))
-    outputs = explanation.outputs
-    fits: list[tuple[Array, Array, float]] = []
-    parts = [*slices(len(rows), min(64, items_per_chunk(outputs[samples].nbytes, Share.BLOCK)))]
-    for part in workers.track(parts, len(parts)):
-        nearby = np.broadcast_to(outputs[samples], (len(rows[part]), *outputs[samples].shape))
-        if not shared:
-            changes = explanation.changes(AllChanges, [grouped], rows[part], samples, workers.quiet)
-            nearby = changes[0].swapaxes(0, 1) + outputs[part, None]
-        tasks = [*zip(codes.T[part], outputs[part], nearby, strict=True)]
-        fit = partial(_fit, drawn, explanation.response.columns)
-        with threadpool_limits(1):  # BLAS rounds differently with more threads
-            fits += workers.quiet.map(fit, tasks, threads=True)
-    values, intercepts, fidelity = map(np.array, zip(*fits, strict=True))
+    explanation = Explanation(explained, both, n_samples * (1 if shared else len(rows)), algorithm)
+
+    def fit_all() -> list[Array]:
+        outputs = explanation.outputs
+        fits: list[tuple[Array, Array, float]] = []
+        n_rows = min(64, items_per_chunk(outputs[samples].nbytes, Share.BLOCK))
+        for part in workers.track(list(slices(len(rows), n_rows))):
+            nearby = np.broadcast_to(outputs[samples], (len(rows[part]), *outputs[samples].shape))
+            if not shared:
+                changes = explanation.changes(
+                    AllChanges, [grouped], rows[part], samples, workers.quiet
+                )
+                nearby = changes[0].swapaxes(0, 1) + outputs[part, None]
+            tasks = [*zip(codes.T[part], outputs[part], nearby, strict=True)]
+            fit = partial(_fit, drawn, explanation.response.columns)
+            with threadpool_limits(1):  # BLAS rounds differently with more threads
+                fits += workers.quiet.map(fit, tasks, threads=True)
+        return [np.array(field) for field in zip(*fits, strict=True)]
+
+    values, intercepts, fidelity = explanation.run(
+        fit_all, lambda found: explanation.check_top_group(found[0])
+    )
     return explanation.result(values, intercepts, "local coefficient", [], fidelity=fidelity)
 
 

@@ -14,14 +14,10 @@ from permimp._data import Table, as_array
 from permimp._models.classes import classes_of, infer_classes
 from permimp._models.columns import check_columns
 from permimp._models.kinds import RESPONSES, is_fitted, kind_of, tags_of
+from permimp._models.margins import has_margin, margin
 from permimp._models.wrappers import final_estimator, flatten, unwrap
 from permimp._utils.arrays import Array
 
-_MARGINS: dict[str, dict[str, Any]] = {
-    "catboost.": {"prediction_type": "RawFormulaVal"},
-    "lightgbm.": {"raw_score": True},
-    "xgboost.": {"output_margin": True},
-}
 _BOOSTERS = {"lightgbm.Booster", "xgboost.Booster", "catboost.CatBoost"}
 
 
@@ -42,8 +38,10 @@ class Model:
     """
 
     def __init__(self, estimator: Any, y: Any = None) -> None:
-        self.given, self._y = estimator, y
-        self.core = unwrap(estimator)
+        self.given = estimator  # what a scorer gets
+        self._called = estimator  # what gives the outputs
+        self.core = unwrap(estimator)  # what a fast algorithm reads
+        self._y = y
         self.tags = tags_of(self.core)
         self.classes = classes_of(self.core)
         self.earlier_labels: Array | None = None  # of a stream, whose batches may lack a class
@@ -61,8 +59,7 @@ class Model:
 
     def method_for(self, response: str) -> str | None:
         if response == "margin":
-            is_booster = kind_of(final_estimator(self.core)).startswith(tuple(_MARGINS))
-            return response if is_booster else None
+            return response if has_margin(final_estimator(self.core)) else None
         return response if hasattr(self.core, response) else None
 
     def finest_method(self) -> str | None:
@@ -95,7 +92,7 @@ class Model:
             return self._margin
         if kind_of(self.core) == "xgboost.Booster":
             return self._call_xgboost
-        return getattr(self.core, method)
+        return getattr(self._called, method)
 
     def _call_xgboost(self, X: Any, **options: Any) -> Any:
         matrix = sys.modules["xgboost"].DMatrix(X, enable_categorical=True)
@@ -108,8 +105,7 @@ class Model:
             X = step.transform(X)
         if last is not self.core:
             return Model(last)._margin(X)
-        options = _MARGINS[kind_of(last).partition(".")[0] + "."]
-        return self._bound("predict")(X, **options)
+        return margin(last, self._bound("predict"), X)
 
 
 class Function(Model):

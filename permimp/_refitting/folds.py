@@ -8,8 +8,9 @@ import numpy as np
 from sklearn.model_selection import check_cv
 
 from permimp._data import Dataset, Groups, as_array, check_length
-from permimp._engine.measurement import CheckedInputs
-from permimp._engine.shuffling import ShuffleOptions
+from permimp._engine.inputs import CheckedInputs
+from permimp._engine.options import ShuffleOptions
+from permimp._engine.shuffling import measure_shuffles
 from permimp._refitting.fitting import Trainer, is_classifier, scorers_before_fit
 from permimp._refitting.pooling import join_folds
 from permimp._results.importance import ImportanceResult
@@ -94,6 +95,9 @@ class CrossValidation:
             inputs = CheckedInputs.of_groups(
                 model, self.data.take(test), self.scoring, self.groups, self.workers.quiet
             )
-            results, several = self._options_for(test).measure(inputs, draw_seed(rng))
+            results, several = measure_shuffles(inputs, self._options_for(test), draw_seed(rng))
             by_fold.append(results)
-        return [join_folds(results, self.folds) for results in zip(*by_fold, strict=True)], several
+        return [
+            join_folds(results, self.folds, self.data.labels)
+            for results in zip(*by_fold, strict=True)
+        ], several

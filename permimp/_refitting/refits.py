@@ -9,8 +9,10 @@ import numpy as np
 from tqdm import tqdm
 
 from permimp._data import Groups
-from permimp._engine.measurement import CheckedInputs, check_baselines
-from permimp._engine.shuffling import ShuffleOptions
+from permimp._engine.inputs import CheckedInputs
+from permimp._engine.measurement import check_baselines
+from permimp._engine.options import ShuffleOptions
+from permimp._engine.shuffling import measure_shuffles
 from permimp._models.classes import classes_of
 from permimp._models.model import Model
 from permimp._refitting.fitting import Trainer, check_one_metric, is_classifier, scorers_before_fit
@@ -76,7 +78,7 @@ class Refits:
     def measure(
         self, fitted: tuple[Any, Subset], groups: Groups, rows: Array, seed: int
     ) -> ImportanceResult:
-        results, several = self.options.measure(self._inputs(*fitted, groups, rows), seed)
+        results, several = measure_shuffles(self._inputs(*fitted, groups, rows), self.options, seed)
         check_one_metric(self.scoring, several)
         return results[0]
 
@@ -91,7 +93,9 @@ class Refits:
     ) -> ImportanceResult:
         """Fit on these groups alone, in each fold, and pool their held-out importances."""
         tasks = [(*fold, draw_seed(rng)) for fold in folds]
-        return join_folds(run(partial(self._fit_and_measure, groups), tasks), folds)
+        return join_folds(
+            run(partial(self._fit_and_measure, groups), tasks), folds, self.trainer.data.labels
+        )
 
     def _fit_and_measure(self, groups: Groups, task: tuple[Array, Array, int]) -> ImportanceResult:
         train, test, seed = task

@@ -8,6 +8,7 @@ import numpy as np
 
 from permimp._results.charts.waterfall import draw_waterfall
 from permimp._results.importance import ImportanceResult
+from permimp._results.records import Errors, Meaning
 from permimp._results.tables import as_frame, wrapped_notes
 from permimp._results.text import capitalised, counted, shorten
 from permimp._utils.arrays import Array
@@ -60,9 +61,11 @@ class Attribution:
             algorithm=self.algorithm,
             notes=list(self.notes),
             rows=np.arange(len(self.values)),
-            _quantity=f"mean absolute {self._quantity} for the {{}}",
-            _no_inference="It describes the model, and tests nothing against y. Use "
-            "permutation_importance for that.",
+            _meaning=Meaning(quantity=f"mean absolute {self._quantity} for the {{metric}}"),
+            _errors=Errors(
+                missing_because="It describes the model, and tests nothing against y. Use "
+                "permutation_importance for that."
+            ),
         )
 
     @property

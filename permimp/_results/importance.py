@@ -1,7 +1,7 @@
 """The result of every method."""
 
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any
 
@@ -11,6 +11,8 @@ from permimp._inference.intervals import interval
 from permimp._inference.p_values import correct, mirror_p_values, null_p_values, t_p_values
 from permimp._inference.standard_errors import difference_error
 from permimp._results.labels import split_by_label
+from permimp._results.pickling import from_stored, to_stored
+from permimp._results.records import Errors, Meaning, RowDetails
 from permimp._results.views import Displayed
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice, check_share
@@ -75,24 +77,14 @@ class ImportanceResult(Displayed):
     curves: dict[str, tuple[Array, Array]] | None = None
     order: list[str] | None = None
     null_importances: Array | None = None
-    _dof: Array | None = None
-    _skew: Array | None = None  # of each importance; it stretches one end of the interval
-    _batches: Array | None = None  # sums over batches of rows, for ``difference``
-    _no_inference: str = ""  # why there is no standard error, and the cure
-    _takes_mirror: bool = False
-    _best: float | None = None  # the score of a perfect model, if the values are drops in score
-    _quantity: str = "drop in {}"  # what the values are, around the name of the metric
-    _column: str = "repeat"  # what a column of ``importances`` is
-    _rows: dict[str, Any] | None = None  # what ``by`` needs
-    _metric_title: str = ""  # the plain name of the metric, such as "ROC AUC", if it has one
-    _outputs: tuple[str, ...] = ()  # the names of what ``curves`` show, such as "class 2"
-    _is_loss: bool = False  # the score is that metric negated, so a drop is a rise in it
+    _meaning: Meaning = field(default_factory=Meaning)
+    _errors: Errors = field(default_factory=Errors)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return to_stored(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Open a pickle. The fields that its version lacked keep their defaults."""
-        vars(self).update(state)
-        if self.rows is None and self._rows is not None:
-            self.rows = self._rows["positions"]
+        vars(self).update(from_stored(state))
 
     @property
     def importances_mean(self) -> Array:
@@ -134,10 +126,10 @@ class ImportanceResult(Displayed):
     def __iter__(self) -> Iterator[str]:
         return iter(_KEYS)
 
-    def _errors(self, wanted: str) -> tuple[Array, Array]:
-        if self.standard_error is None or self._dof is None:
-            raise ValueError(f"This result has no {wanted}. {self._no_inference}")
-        return self.standard_error, self._dof
+    def _error_and_dof(self, wanted: str) -> tuple[Array, Array]:
+        if self.standard_error is None or self._errors.dof is None:
+            raise ValueError(f"This result has no {wanted}. {self._errors.missing_because}")
+        return self.standard_error, self._errors.dof
 
     def confidence_interval(self, level: float = 0.95) -> Array:
         """Return lower and upper bounds, of shape (n_groups, 2).
@@ -146,7 +138,9 @@ class ImportanceResult(Displayed):
         came from. Where a few rows have large losses, the upper bound lies further out.
         """
         check_share("level", level)
-        return interval(self.importances_mean, *self._errors("intervals"), self._skew, level)
+        return interval(
+            self.importances_mean, *self._error_and_dof("intervals"), self._errors.skew, level
+        )
 
     def p_values(self, correction: str | None = None, *, method: str | None = None) -> Array:
         """Return one-sided p-values, for the hypothesis that a group's importance is at most 0.
@@ -169,13 +163,13 @@ class ImportanceResult(Displayed):
         else:
             check_choice("method", method, (None, "mirror"))
             if method is None:
-                p_values = t_p_values(means, *self._errors("p-values"))
-            elif self._takes_mirror:
+                p_values = t_p_values(means, *self._error_and_dof("p-values"))
+            elif self._errors.takes_mirror:
                 p_values = mirror_p_values(means)
             else:
                 raise ValueError(
                     'method="mirror" is for permutation and corrected impurity importance. '
-                    + self._no_inference
+                    + self._errors.missing_because
                 )
         return correct(p_values, correction)
 
@@ -190,8 +184,14 @@ class ImportanceResult(Displayed):
         a, b : str
             Two of ``names``.
         """
-        first, second, name = self._position(a), self._position(b), f"{a} - {b}"
-        result = ImportanceResult(
+        first = self._position(a)
+        second = self._position(b)
+        name = f"{a} - {b}"
+        errors = self._paired_errors([first, second])
+        row_importances = None
+        if self.row_importances is not None:
+            row_importances = np.diff(self.row_importances[:, [second, first]])
+        return ImportanceResult(
             [name],
             {name: sorted({*self.groups[a], *self.groups[b]})},
             self.importances[[first]] - self.importances[[second]],
@@ -200,21 +200,20 @@ class ImportanceResult(Displayed):
             algorithm=self.algorithm,
             notes=list(self.notes),
             folds=[fold.difference(a, b) for fold in self.folds],
+            standard_error=errors.standard_error,
+            row_importances=row_importances,
             rows=self.rows,
-            _no_inference=self._no_inference or "It was stored by version 0.1. Measure again.",
-            _quantity=self._quantity,
-            _column=self._column,
-            _metric_title=self._metric_title,
-            _is_loss=self._is_loss,
+            _meaning=replace(self._meaning, best=None, outputs=(), row_details=None),
+            _errors=errors,
         )
-        if self.row_importances is not None:
-            result.row_importances = np.diff(self.row_importances[:, [second, first]])
-        if self._batches is not None and self._dof is not None:
-            pair = [first, second]
-            found = difference_error(self._batches[pair], self._dof[pair])
-            result.standard_error, result._dof, result._skew = (np.array([x]) for x in found)
-            result._no_inference = ""
-        return result
+
+    def _paired_errors(self, pair: list[int]) -> Errors:
+        errors = self._errors
+        if errors.batches is None or errors.dof is None:
+            reason = errors.missing_because or "It was stored by version 0.1. Measure again."
+            return Errors(missing_because=reason)
+        error, dof, skew = difference_error(errors.batches[pair], errors.dof[pair])
+        return Errors(standard_error=np.array([error]), dof=np.array([dof]), skew=np.array([skew]))
 
     def _position(self, name: str) -> int:
         if isinstance(name, str) and name in self.names:
@@ -235,17 +234,17 @@ class ImportanceResult(Displayed):
         check_choice("kind", kind, ("percent", "top", "ratio"))
         means = self.importances_mean
         if kind == "ratio":
-            if self._best is None:
+            if self._meaning.best is None:
                 raise ValueError(
                     f'scaled("ratio") needs drops in a metric whose best value is known, and '
                     f'these are "{self._label}". Use "percent" or "top", or a built-in metric.'
                 )
-            if self.baseline >= self._best:
+            if self.baseline >= self._meaning.best:
                 raise ValueError(
                     'scaled("ratio") would divide by a baseline loss of 0. Measure held-out '
                     'rows, or use "percent" or "top".'
                 )
-            return 1 + means / (self._best - self.baseline)
+            return 1 + means / (self._meaning.best - self.baseline)
         if not (means > 0).any():
             raise ValueError(
                 f"scaled({kind!r}) needs a positive importance, and there is none. "
@@ -266,34 +265,33 @@ class ImportanceResult(Displayed):
         labels : array-like
             One label for each row of X.
         """
-        if self.row_importances is None or self._rows is None:
+        details = self._meaning.row_details
+        if self.row_importances is None or details is None:
             raise ValueError("by needs each row's importance. Measure again with per_row=True.")
-        segments = split_by_label(labels, self._rows["n_given"], self.rows)
+        segments = split_by_label(labels, details.n_given, self.rows)
         return {
-            label: self._segment(members)
+            label: self._segment(members, details)
             for label, members in segments.items()
-            if self._rows["weights"][members].any()
+            if details.weights[members].any()
         }
 
-    def _segment(self, members: Array) -> "ImportanceResult":
+    def _segment(self, members: Array, details: RowDetails) -> "ImportanceResult":
         assert self.rows is not None
-        assert self._rows is not None
         assert self.row_importances is not None
-        weights = self._rows["weights"][members]
+        weights = details.weights[members]
         shares = weights / weights.sum()
         return ImportanceResult(
             self.names,
             self.groups,
             (shares @ self.row_importances[members])[:, None],
-            baseline=float((self._best or 0) - shares @ self._rows["losses"][members]),
+            baseline=float((self._meaning.best or 0) - shares @ details.losses[members]),
             scoring=self.scoring,
             algorithm=self.algorithm,
             rows=self.rows[members],
-            _best=self._best,
-            _metric_title=self._metric_title,
-            _is_loss=self._is_loss,
-            _column="segment",
-            _no_inference="For intervals on each segment, use segment_importance.",
+            _meaning=replace(self._meaning, column="segment", row_details=None),
+            _errors=Errors(
+                missing_because="For intervals on each segment, use segment_importance."
+            ),
         )
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from permimp._data import as_array, check_length, factorize
+from permimp._data import as_array, check_length, label_codes
 from permimp._utils.arrays import Array
 
 
@@ -15,7 +15,7 @@ def split_by_label(labels: Any, n_rows: int, rows: Array | None = None) -> dict[
     if values.size != len(values):
         raise ValueError(f"labels must hold one label per row; got shape {values.shape}.")
     values = values.ravel() if rows is None else values.ravel()[rows]
-    codes = factorize(values)
+    codes = label_codes(values)
     order = np.argsort(codes, kind="stable")
     parts = np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
     return {_plain(values[members[0]]): members for members in parts}

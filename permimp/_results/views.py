@@ -19,20 +19,17 @@ class Displayed:
     @property
     def _label(self: Any) -> str:
         """Say in plain words what the values are, such as "Rise in log loss"."""
-        quantity = self._quantity
-        if self._is_loss:
-            quantity = quantity.replace("drop in", "rise in").replace("gain in", "fall in")
-        return capitalised(printable(quantity.format(self._metric_title or self.scoring)))
+        return capitalised(printable(self._meaning.in_words(self.scoring)))
 
     def _facts(self: Any) -> list[str]:
         """Say what the values start from, and how much was measured."""
-        baseline = -self.baseline if self._is_loss else self.baseline
+        baseline = -self.baseline if self._meaning.is_loss else self.baseline
         facts = [f"baseline {baseline + 0.0:.4g}"] if np.isfinite(baseline) else []
         facts += [] if self.rows is None else [counted(len(np.unique(self.rows)), "row")]
         part = self.folds[0] if self.folds else self
         count = part.importances.shape[1]
-        repeats = [counted(count, part._column)] if count > 1 else []
-        repeats = ["exact"] if part._column == "exact" else repeats
+        repeats = [counted(count, part._meaning.column)] if count > 1 else []
+        repeats = ["exact"] if part._meaning.column == "exact" else repeats
         if self.folds and count > 1:
             return [*facts, f"{counted(len(self.folds), 'fold')} of {repeats[0]}"]
         return facts + [counted(len(self.folds), "fold")] * bool(self.folds) + repeats
@@ -46,7 +43,7 @@ class Displayed:
         return Ranking(
             label=self._label,
             facts=self._facts(),
-            column=self._column,
+            column=self._meaning.column,
             notes=self.notes,
             names=[self.names[k] for k in order],
             means=means[order],
@@ -62,8 +59,11 @@ class Displayed:
         ranking, means, scaled = self._ranking(), self.importances_mean, self.scaled(scale)
         origin, least = float(scale == "ratio"), 0 if scale == "percent" else -np.inf
         if scale == "ratio":
-            factor, metric = 1 / (self._best - self.baseline), self._metric_title or self.scoring
-            loss = printable(metric if self._best == 0 else f"1 − {metric}")
+            factor, metric = (
+                1 / (self._meaning.best - self.baseline),
+                self._meaning.metric_title or self.scoring,
+            )
+            loss = printable(metric if self._meaning.best == 0 else f"1 − {metric}")
             label = f"Ratio of {loss}, shuffled to baseline"
         else:
             factor = np.nanmax(scaled) / np.nanmax(means)
@@ -124,7 +124,9 @@ class Displayed:
                 "column, and takes neither scale nor threshold."
             )
         curves = {name: self.curves[name] for name in ranking.names if name in self.curves}
-        return draw_curves(curves, [*self._outputs], self._metric_title or self.scoring, count, ax)
+        return draw_curves(
+            curves, [*self._meaning.outputs], self._meaning.metric_title or self.scoring, count, ax
+        )
 
     def __repr__(self) -> str:
         return as_text(self._ranking())

@@ -1,7 +1,7 @@
 """From scorers, rows and unshuffled outputs to metrics: vectorised if possible, else replayed."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -16,7 +16,7 @@ from permimp._scoring.scorers import Scorer
 from permimp._utils.arrays import Array, Outputs
 from permimp._utils.errors import Declined
 
-_TIE_SLACK = 5e-4  # by which a rank metric moves where the model's own rounding splits ties
+TIE_SLACK = 5e-4  # by which a rank metric moves where the model's own rounding splits ties
 
 
 def may_be_row_mean(scorer: Scorer) -> bool:
@@ -31,8 +31,13 @@ class Scoring:
     scorer that must see the model and the data.
     """
 
-    def __init__(self, scorers: Sequence[Scorer], model: Model, data: Dataset) -> None:
-        self.scorers, self.model, self.data = scorers, model, data
+    def __init__(
+        self, scorers: Sequence[Scorer], model: Model, data: Dataset, is_batch: bool = False
+    ) -> None:
+        self.scorers = scorers
+        self.model = model
+        self.data = data
+        self._is_batch = is_batch  # of a stream; the real scorer may refuse so few rows
         responses = [scorer.response(model) for scorer in scorers if scorer.recipe]
         if responses and data.y is None:
             name = next(scorer.name for scorer in scorers if scorer.recipe)
@@ -69,7 +74,6 @@ class Scoring:
         self,
         outputs: Outputs,
         rows: Array | None = None,
-        check: bool = True,
         own: Outputs | None = None,
     ) -> list[Metric]:
         """Return the metrics on some or all rows, given the outputs there.
@@ -79,7 +83,7 @@ class Scoring:
         data, metrics = self._on(rows), []
         for scorer in self.scorers:
             if scorer.recipe is not None:
-                metrics.append(self._bind(scorer, data, outputs, own or outputs, check))
+                metrics.append(self._bind(scorer, data, outputs, own))
                 continue
             key = _key(scorer)
             for k, name in enumerate(self._entries.get(scorer.name, [scorer.name])):
@@ -95,18 +99,33 @@ class Scoring:
             outputs | {key: call(table.rows(), rows) for key, call in self.opaque.items()}
         )
 
+    def replayed_score(self, scorer: Scorer, outputs: Outputs) -> float:
+        """Return what the real scorer makes of the outputs on all rows, or NaN if it refuses."""
+        response = scorer.response(self.model)
+        own = outputs[self.model.method_for(response) or ""]
+        responses = self.model.respond(self._wanted(scorer, own), own)
+        score = replay(scorer, self.model, response, self.data, responses.shape)
+        try:
+            return float(score(responses[None])[0])
+        except ValueError:
+            return np.nan
+
+    def _wanted(self, scorer: Scorer, outputs: Array) -> str:
+        """Name the response into which to turn the outputs."""
+        response = scorer.response(self.model)
+        plain = isinstance(self.model, Function) and response == "predict"
+        return "labels" if plain and _wants_labels(scorer, outputs, self.data) else response
+
     def _bind(
-        self, scorer: Scorer, data: Dataset, all_outputs: Outputs, own: Outputs, check: bool
+        self, scorer: Scorer, data: Dataset, all_outputs: Outputs, own: Outputs | None
     ) -> Metric:
         model, recipe = self.model, scorer.recipe
-        response = wanted = scorer.response(model)
+        response = scorer.response(model)
         method = model.method_for(response)
         assert method is not None
         assert recipe is not None
         outputs = all_outputs[method]
-        plain = isinstance(model, Function) and response == "predict"
-        if plain and _wants_labels(scorer, outputs, data):
-            wanted = "labels"
+        wanted = self._wanted(scorer, outputs)
         if wanted != "predict" or model.is_classifier:
             model.find_classes(wanted, outputs)
         responses = model.respond(wanted, outputs)
@@ -125,8 +144,10 @@ class Scoring:
             )
 
         replayed = replay(scorer, model, response, data, responses.shape)
+        expected = None
         # The scorer's own errors come from here.
-        expected = metric(replayed, outputs=own[method]).baseline if check else None
+        with suppress(ValueError) if self._is_batch else nullcontext():
+            expected = metric(replayed, outputs=(own or all_outputs)[method]).baseline
         tolerance = 1e-4 if outputs.dtype == np.float32 else 1e-6
 
         def matches(found: Metric, baseline: float | None, slack: float = 1e-7) -> bool:
@@ -140,7 +161,7 @@ class Scoring:
                 if matches(fast, expected):
                     return fast
         slow = metric(replayed)
-        if not matches(slow, expected, _TIE_SLACK if self.ranks else 1e-7):
+        if own is not None and not matches(slow, expected, TIE_SLACK if self.ranks else 1e-7):
             raise Declined(f"its baseline {scorer.name} differs from that of the model's outputs")
         return fast if fast is not None and matches(fast, slow.baseline) else slow
 

@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -54,9 +55,15 @@ class Draws(ABC):
         """Number the sets of rows that count as one observation. None: each row is one."""
         return None
 
-    def all_pairs(self) -> "Draws | None":
-        """Return the limit of endless repeats, or None if every row meets every row alike."""
-        return None
+    def all_pairs(self) -> "Draws":
+        """Return the limit of endless repeats."""
+        return EveryDonor(self.n_rows)
+
+    def last_repeat(self, group: int) -> Array:
+        """Return the donor of each row in the last repeat."""
+        if self.listed is not None:
+            return self.listed[0 if self.shared else group, -1]
+        return next(islice(self.stream(group), self.n_repeats - 1, None))
 
     def scale(self, group: int, rows: slice, donors: Array) -> Array:
         """Return a factor on the rise in loss of these pairs, for how often each would be drawn."""
@@ -69,6 +76,21 @@ class Draws(ABC):
         kept = copy.copy(self)
         kept.listed = next(self.chunks([0], self.n_repeats))[1]
         return kept
+
+
+class EveryDonor(Draws):
+    """Every row meets every row, itself included. The algorithms do that without a list."""
+
+    n_repeats = 1  # the mean over all donors
+
+    def __init__(self, n_rows: int) -> None:
+        self.n_rows = n_rows
+
+    def stream(self, group: int) -> Iterator[Array]:
+        raise TypeError("All pairs of row and donor are not drawn in repeats.")
+
+    def kept(self, most_repeats: int) -> Draws:
+        return self
 
 
 class Listed(Draws):

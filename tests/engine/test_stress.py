@@ -57,7 +57,7 @@ def test_threads_stop_when_their_caller_is_interrupted():
 
 def test_a_task_looks_for_an_interrupt_before_each_block(monkeypatch):
     events, add = [], RowTally.add
-    monkeypatch.setattr("permimp._engine.job.stop_if_cancelled", lambda: events.append("look"))
+    monkeypatch.setattr("permimp._engine.loop.stop_if_cancelled", lambda: events.append("look"))
     monkeypatch.setattr(RowTally, "add", lambda *args: events.append("add") or add(*args))
     permutation_importance(RandomForestRegressor(2).fit(X, y), X, y, n_repeats=40)
     assert events.count("add") > 1

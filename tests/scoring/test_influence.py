@@ -169,5 +169,5 @@ def test_results_carry_the_plain_name_of_the_metric():
         "part": make_scorer(metrics.roc_auc_score, response_method="predict_proba", max_fpr=0.2),
     }
     results = permutation_importance(LogisticRegression().fit(X, y), X, y, scoring=scoring)
-    found = [(result._metric_title, result._is_loss) for result in results.values()]
+    found = [(result._meaning.metric_title, result._meaning.is_loss) for result in results.values()]
     assert found == [("ROC AUC", False), ("log loss", True), ("F1 (macro)", False), ("", False)]

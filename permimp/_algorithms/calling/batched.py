@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from permimp._algorithms.base import Algorithm, donors_of, tiles
+from permimp._algorithms.base import Algorithm, Hints, donors_of, tiles
 from permimp._algorithms.block import Block
 from permimp._algorithms.calling.brute import Brute
 from permimp._data import Move, Table
@@ -19,7 +19,8 @@ _LARGE_TABLE = 2**21  # bytes; from here on, copying the rows can cost as much a
 
 class Batched(Algorithm):
     name = "batched"
-    grain = 2**14
+    calls_the_model = True
+    hints = Hints(grain=2**14)
 
     def __init__(self, brute: Brute) -> None:
         super().__init__(brute.request)

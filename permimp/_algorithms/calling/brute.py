@@ -24,6 +24,7 @@ _REASONS = {
 
 class Brute(Algorithm):
     name = "brute"
+    calls_the_model = True
 
     def __init__(self, request: OutputRequest) -> None:
         super().__init__(request)

@@ -11,7 +11,7 @@ from permimp._algorithms.base import Algorithm, OutputRequest, Unknown
 from permimp._algorithms.distances.radial import Radial
 from permimp._algorithms.linear.first_layer import Layer, Network
 from permimp._algorithms.numeric_input import dense, rounding_of
-from permimp._models.kinds import kind_of
+from permimp._models.kinds import prediction_kind
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
 
@@ -22,16 +22,16 @@ _REGRESSORS = ("sklearn.SVR", "sklearn.NuSVR")
 
 def kernel(request: OutputRequest) -> Algorithm:
     model, head = request.model.core, heads.regression_head()
-    if kind_of(model) == "sklearn.KernelRidge":
+    if prediction_kind(model) == "sklearn.KernelRidge":
         vectors, gamma = dense(model.X_fit_), model.gamma
         gamma = 1 / vectors.shape[1] if gamma is None else gamma
         duals, intercept = model.dual_coef_.reshape(len(vectors), -1), 0.0
-    elif kind_of(model) in _CLASSIFIERS + _REGRESSORS:
+    elif prediction_kind(model) in _CLASSIFIERS + _REGRESSORS:
         vectors, gamma = dense(model.support_vectors_), model._gamma  # what "scale" came to
         duals, intercept = dense(model.dual_coef_).T, model.intercept_
-        if kind_of(model) in _CLASSIFIERS and len(model.classes_) == 2:
+        if prediction_kind(model) in _CLASSIFIERS and len(model.classes_) == 2:
             head = heads.classification_head(model.classes_, None)
-        elif kind_of(model) in _CLASSIFIERS:
+        elif prediction_kind(model) in _CLASSIFIERS:
             if len(model.classes_) > _MOST_CLASSES and not request.insisted:
                 raise Declined(f"with over {_MOST_CLASSES} classes, the model itself is faster")
             duals, head = _one_against_one(model, duals)

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from permimp._algorithms import heads
-from permimp._algorithms.base import OutputRequest, Unknown, donors_of, tiles
+from permimp._algorithms.base import Hints, OutputRequest, Unknown, donors_of, tiles
 from permimp._algorithms.block import Block
 from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
-from permimp._models.kinds import kind_of
+from permimp._models.kinds import prediction_kind
 from permimp._utils.arrays import Array, slices
 from permimp._utils.compiler_state import compiler_problem, is_ready
 from permimp._utils.errors import Declined
@@ -26,12 +26,15 @@ class Neighbors(RawScoreAlgorithm):
     """The raw sums are the neighbours' mean target. Where the last one ties, the model is asked."""
 
     name = "neighbors"
-    by_rows = compiled = _has_gaps = True
-    grain = 2**17
+    hints = Hints(by_rows=True, in_threads=True, grain=2**17, compiled=True)
+    _has_gaps = True
 
     def __init__(self, request: OutputRequest) -> None:
         model = request.model.core
-        if kind_of(model) not in ("sklearn.KNeighborsClassifier", "sklearn.KNeighborsRegressor"):
+        if prediction_kind(model) not in (
+            "sklearn.KNeighborsClassifier",
+            "sklearn.KNeighborsRegressor",
+        ):
             raise Unknown("the model is not one of scikit-learn's k nearest neighbours")
         super().__init__(request)
         if model.effective_metric_ not in _POWERS or callable(model.weights):

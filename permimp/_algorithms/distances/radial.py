@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from permimp._algorithms.base import OutputRequest, donors_of, tiles
+from permimp._algorithms.base import Hints, OutputRequest, donors_of, tiles
 from permimp._algorithms.block import Block
 from permimp._algorithms.heads import Head
 from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of
@@ -25,8 +25,7 @@ class Radial(RawScoreAlgorithm):
     """
 
     name = "kernel"
-    in_threads = False  # its many short NumPy calls would queue for the GIL
-    grain = 2**12
+    hints = Hints(grain=2**12)  # no threads: its many short NumPy calls would wait for the GIL
 
     def __init__(
         self,

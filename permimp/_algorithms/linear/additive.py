@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -44,9 +45,10 @@ class Linear(RawScoreAlgorithm):
         if raw.shape[1] == 1 and (plain or not self._has_gaps):
             # The step lies just above 0, so that rounding cannot lift a 0 over it.
             step = min(boundary_tolerance, 1e-12) if head.margins else None
-            self.additive = Additive(
+            additive = Additive(
                 raw[:, 0], lambda method, sums: self._link(method, sums[..., None]), plain, step
             )
+            self.hints = replace(self.hints, additive=additive)
 
     def _terms(self, X: Any, groups: Sequence[Array]) -> Array:
         """Return each group's share of the sums, as sums × groups × rows.
@@ -132,7 +134,7 @@ class ColumnTerms(Linear):
         raw = self._terms(X, [np.arange(X.shape[1])], len(bias))[:, 0].T + bias
         # The terms are all of one sign, so none is larger than their sum.
         super().__init__(request, X, np.zeros((X.shape[1], len(bias))), raw, head, 8 * rounding)
-        self.additive = None
+        self.hints = replace(self.hints, additive=None)
 
     @abstractmethod
     def _term(self, values: Array, j: int) -> Array:

@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from permimp._algorithms import heads
-from permimp._algorithms.base import OutputRequest, donors_of
+from permimp._algorithms.base import Hints, OutputRequest, donors_of
 from permimp._algorithms.block import Block
 from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of, swamping_size
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
@@ -30,8 +30,8 @@ class Network:
 
 
 class Layer(RawScoreAlgorithm):
-    by_rows = True
-    in_threads = False  # its many short NumPy calls would queue for the GIL
+    # No threads: its many short NumPy calls would wait for the GIL.
+    hints = Hints(by_rows=True, grain=2**23)
 
     def __init__(self, request: OutputRequest, name: str, network: Network) -> None:
         super().__init__(request)

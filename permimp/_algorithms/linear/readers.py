@@ -12,7 +12,7 @@ from permimp._algorithms.linear.first_layer import read_perceptron
 from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of
 from permimp._data import as_table
 from permimp._models.affine import weights_before
-from permimp._models.kinds import kind_of
+from permimp._models.kinds import prediction_kind
 from permimp._models.wrappers import flatten, unwrap
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
@@ -25,7 +25,7 @@ _COUNTING_BAYES = {f"sklearn.{name}NB" for name in ("Bernoulli", "Complement", "
 
 def linear(request: OutputRequest) -> Algorithm:
     *steps, last = flatten(request.model.core)
-    model, kind = unwrap(last), kind_of(unwrap(last))
+    model, kind = unwrap(last), prediction_kind(unwrap(last))
     known = type(model).__module__.startswith("sklearn.linear_model.") or kind in _LINEAR_ELSEWHERE
     if known and hasattr(model, "coef_"):
         return _read_linear(request, steps, model)
@@ -85,8 +85,8 @@ def _posterior(joint: Array) -> Array:
 
 def _read_counting_bayes(request: OutputRequest, model: Any) -> Linear:
     X, weights = finite_numbers(request.table), model.feature_log_prob_.T
-    bias = 0 if kind_of(model) == "sklearn.ComplementNB" else model.class_log_prior_
-    if kind_of(model) == "sklearn.BernoulliNB":
+    bias = 0 if prediction_kind(model) == "sklearn.ComplementNB" else model.class_log_prior_
+    if prediction_kind(model) == "sklearn.BernoulliNB":
         absent = np.log(1 - np.exp(weights))
         X = X if model.binarize is None else (model.binarize < X).astype(np.uint8)
         weights, bias = weights - absent, bias + absent.sum(axis=0)

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from permimp._algorithms.base import OutputRequest, Unknown, donors_of, one_row_per_code
+from permimp._algorithms.base import Hints, OutputRequest, Unknown, donors_of, one_row_per_code
 from permimp._algorithms.block import Block
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._algorithms.trees import catboost, lightgbm, members, scikit, xgboost
 from permimp._algorithms.trees.compile_cost import check_compiler
 from permimp._algorithms.trees.format import Ensemble, Packed, pack, splits_by_column
 from permimp._data import Table, combine_codes, factorize
-from permimp._models.kinds import kind_of
+from permimp._models.kinds import prediction_kind
 from permimp._utils.arrays import LANES, Array, slices
 from permimp._utils.compiler_state import damaged_caches
 from permimp._utils.memory import Share, items_per_chunk
@@ -32,10 +32,10 @@ _STEPS_PER_CALL = 1.5e7  # of a row or its donors, down one split
 
 class Trees(RawScoreAlgorithm):
     name = "trees"
-    by_rows = cheap_pairs = compiled = True
+    hints = Hints(by_rows=True, in_threads=True, cheap_pairs=True, grain=2**23, compiled=True)
 
     def __init__(self, request: OutputRequest) -> None:
-        model, kind = request.model.core, kind_of(request.model.core)
+        model, kind = request.model.core, prediction_kind(request.model.core)
         if kind not in READERS or (kind in members.READERS and not members.plain_trees(model)):
             raise Unknown("the model is not a tree ensemble that permimp can read")
         super().__init__(request)

@@ -8,7 +8,7 @@ from permimp._algorithms import heads
 from permimp._algorithms.trees.format import Ensemble
 from permimp._algorithms.trees.scikit import join_trees, mean_head, mean_of_shares
 from permimp._data import Table
-from permimp._models.kinds import kind_of
+from permimp._models.kinds import prediction_kind
 from permimp._models.wrappers import flatten
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
@@ -23,7 +23,7 @@ _TREES = {
 def plain_trees(model: Any) -> list[Any]:
     """Return the members without the samplers before them, or nothing unless all are trees."""
     members = [flatten(member) for member in model.estimators_]
-    plain = all(len(steps) == 1 and kind_of(steps[0]) in _TREES for steps in members)
+    plain = all(len(steps) == 1 and prediction_kind(steps[0]) in _TREES for steps in members)
     return [steps[0] for steps in members] if plain else []
 
 

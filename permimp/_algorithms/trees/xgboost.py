@@ -13,7 +13,7 @@ from permimp._algorithms.trees.binary import load_ubjson
 from permimp._algorithms.trees.format import Ensemble
 from permimp._algorithms.trees.inputs import category_columns, numbered, tree_values
 from permimp._data import Table
-from permimp._models.kinds import kind_of
+from permimp._models.kinds import prediction_kind
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
 
@@ -83,7 +83,7 @@ def _categories(trees: list[dict[str, Any]], sizes: Array) -> dict[int, Array]:
 
 def _find_columns(model: Any, table: Table) -> Array:
     """Return each feature's position in X. The ranker drops a pandas frame's column of queries."""
-    if kind_of(model) == "xgboost.XGBRanker" and _is_pandas(table):
+    if prediction_kind(model) == "xgboost.XGBRanker" and _is_pandas(table):
         return np.flatnonzero([name != "qid" for name in table.names])
     return np.arange(table.n_columns)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from permimp._algorithms.base import (
     Algorithm,
+    Hints,
     OutputRequest,
     Unknown,
     donors_of,
@@ -18,7 +19,7 @@ from permimp._algorithms.base import (
 from permimp._algorithms.block import Block, assemble
 from permimp._algorithms.checked import MODEL_LOCK, CheckedAlgorithm, moves_of
 from permimp._algorithms.heads import lead
-from permimp._data import as_table, combine_codes
+from permimp._data import Table, as_table, combine_codes
 from permimp._data.probe import probes
 from permimp._models.composites import LAYOUTS, Wrapper
 from permimp._models.model import Model
@@ -42,7 +43,6 @@ class _Member:
 class Composite(CheckedAlgorithm):
     """``choose`` picks the algorithm for each member."""
 
-    rounds_by_batch = True
     _score_method: str | None = None  # the wrapper's scores, from which its labels come
     _boundary_tolerance = 0.0
 
@@ -56,7 +56,7 @@ class Composite(CheckedAlgorithm):
         columns = self._wrapper.columns(table.n_columns)
         if sum(map(len, columns)) / table.n_columns * table.n_bytes > budget() + 2 * table.n_bytes:
             raise Declined("its members' copies of X would not fit in the working memory")
-        self.model_outputs, requests = self._listen()
+        requests = self._listen()
         self._members = [
             _Member(choose(own), ColumnMap(np.asarray(sources)))
             for own, sources in zip(requests, columns, strict=True)
@@ -64,27 +64,28 @@ class Composite(CheckedAlgorithm):
         self._describe([member.algorithm for member in self._members])
         self._check()
 
-    def _listen(self) -> tuple[Outputs, list[OutputRequest]]:
+    def _listen(self) -> list[OutputRequest]:
         """Predict all rows once, and note what the wrapper asks of each member."""
         request, table = self.request, self.request.table
-        heard: dict[int, OutputRequest] = {}
+        tables: dict[int, Table] = {}
+        heard: list[Outputs] = [{} for _ in self._wrapper.members]
+
+        def request_for(k: int, methods: Sequence[str]) -> OutputRequest:
+            model = Model(self._wrapper.members[k])
+            return replace(request, model=model, table=tables[k], methods=methods, ranked=False)
 
         def answer(k: int, method: str, X: Any) -> Array:
-            if k not in heard:
-                given = table if X is table.native else as_table(X)
-                model = Model(self._wrapper.members[k])
-                heard[k] = replace(request, model=model, table=given, ranked=False, known={})
-            known = heard[k].known
-            assert known is not None
-            if method not in known:
-                known |= replace(heard[k], methods=[method], known=None).own_outputs()
-            return known[method]
+            if k not in tables:
+                tables[k] = table if X is table.native else as_table(X)
+            if method not in heard[k]:
+                heard[k] |= request_for(k, [method]).own_outputs()
+            return heard[k][method]
 
         answers: Any = [partial(answer, k) for k in range(len(self._wrapper.members))]
-        twin = Model(self._wrapper.with_stand_ins(answers, blind=False))
-        outputs = {method: twin.call(method, table.native) for method in request.methods}
-        asked = [heard[k] for k in range(len(answers))]
-        return request.known or outputs, [replace(r, methods=[*(r.known or ())]) for r in asked]
+        listener = Model(self._wrapper.with_stand_ins(answers, blind=False))
+        for method in request.methods:
+            listener.call(method, table.native)
+        return [request_for(k, list(outputs)) for k, outputs in enumerate(heard)]
 
     def _describe(self, algorithms: list[Algorithm]) -> None:
         self.notes = [*dict.fromkeys(note for inner in algorithms for note in inner.notes)]
@@ -94,26 +95,30 @@ class Composite(CheckedAlgorithm):
         if names == ["batched"]:
             raise Declined(f"none of its members has a faster one ({self.notes[0].rstrip('.')})")
         self.name = f"composite({', '.join(names)})"
-        self.by_rows = all(inner.by_rows for inner in algorithms)
-        self.in_threads = all(inner.in_threads for inner in algorithms)
-        self.compiled = any(inner.compiled for inner in algorithms)
+        hints = [inner.hints for inner in algorithms]
+        compiled = any(hint.compiled for hint in hints)
         # Trees walk their paths again in each task, so their tasks must not get too small.
-        least = min(_GRAIN, *(inner.grain for inner in algorithms))
-        self.grain = max(least, _GRAIN // 8 * self.compiled)
-        for inner in algorithms:
-            inner.model_outputs = None
+        least = min(_GRAIN, *(hint.grain for hint in hints))
+        self.hints = Hints(
+            by_rows=all(hint.by_rows for hint in hints),
+            rounds_by_batch=True,
+            in_threads=all(hint.in_threads for hint in hints),
+            grain=max(least, _GRAIN // 8 * compiled),
+            compiled=compiled,
+        )
 
     def _check(self) -> None:
         request, own = self.request, [member.algorithm.unshuffled for member in self._members]
         floats = [out for outputs in own for out in outputs.values() if out.dtype.kind == "f"]
         rough = any(precision_of(outputs) > 1e-9 for outputs in floats)
+        self.hints = replace(self.hints, rough=rough)
         X = request.table.native if self._wrapper.reads_columns else None
         labels = "predict" in request.methods and request.model.is_classifier
         if labels and any(outputs.keys() != {"predict"} for outputs in own):
             self._find_scores(own, X, 1e-5 if rough else 1e-9)
         outputs = self._replay(own, X)
         unsure = [*self._unsure(outputs)]
-        self._take_own({method: outputs[method] for method in request.methods}, unsure, rough)
+        self._set_unshuffled({method: outputs[method] for method in request.methods}, unsure)
 
         for probe in probes(request.table):
             groups, rows, donors = probe
@@ -174,7 +179,9 @@ class Composite(CheckedAlgorithm):
         room, n_repeats = items_per_chunk(self._held_bytes, Share.MEMBER_OUTPUTS), donors.shape[1]
         # Trees serve all groups in one walk, and the others want all the rows at once.
         n_rows = (
-            room // (self.request.table.n_columns * min(n_repeats, 16)) if self.by_rows else room
+            room // (self.request.table.n_columns * min(n_repeats, 16))
+            if self.hints.by_rows
+            else room
         )
         n_rows = min(max(min(n_rows, self._replayable), 64), len(rows))
         for span in slices(len(rows), n_rows):

@@ -32,7 +32,7 @@ def selector(request: OutputRequest, choose: Choose) -> Algorithm:
         raise Unknown("the model is not a wrapper that permimp can look inside")
     request.check_outputs_suffice()
     cut = cut_forwarder(request.model.core, request.table)
-    return Piped(replace(request, known=request.own_outputs()), cut, choose, "composite({})")
+    return Piped(request, cut, choose, "composite({})")
 
 
 class Piped(Algorithm):
@@ -43,11 +43,7 @@ class Piped(Algorithm):
             raise Declined("its later steps are not a function of each row alone")
         self._cut, self._inner, self.name = cut, inner, name.format(inner.name)
         self.notes, self.unshuffled = inner.notes, inner.unshuffled
-        self.model_outputs, inner.model_outputs = inner.model_outputs, None
-        self.by_rows, self.in_threads = inner.by_rows, inner.in_threads
-        self.cheap_pairs, self.additive = inner.cheap_pairs, inner.additive
-        self.grain, self.compiled = inner.grain, inner.compiled
-        self.rounds_by_batch = inner.rounds_by_batch
+        self.hints = inner.hints
 
     def _mapped(self, groups: Sequence[Array]) -> list[Array]:
         return [self._cut.outputs_of(columns) for columns in groups]

@@ -1,16 +1,16 @@
-"""Reducing blocks of outputs to drops in score, without keeping the outputs.
+"""Reducing blocks of outputs to running sums, without keeping the outputs.
 
 A task makes one tally per metric. It calls ``start`` for each run of repeats and ``add`` for
 each block. Tallies of the same groups on other rows are merged, and then finished.
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from permimp._algorithms.block import Additive, Block
-from permimp._inference.standard_errors import SamplingVariance
+from permimp._inference.standard_errors import Evidence, SamplingVariance
 from permimp._scoring.metrics.metric import Metric
 from permimp._utils.arrays import Array, slices
 from permimp.samplers._draws import Draws
@@ -18,54 +18,40 @@ from permimp.samplers._draws import Draws
 _AT_ONCE = 2**15  # outputs that are scored together, so that the work stays in the cache
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Scope:
     """What one task covers, and what it keeps."""
 
     groups: range
     span: slice  # of the measured rows
-    draws: Draws | None  # None: every row meets every donor
-    donor_codes: list[Array]  # with no draws, for each group, which donors are alike
-    intervals: bool
+    draws: Draws
+    donor_codes: list[Array]  # for ``EveryDonor``: in each group, equal donors share a code
+    evidence: Evidence | None  # if standard errors are wanted
     per_row: bool
     compiled: bool  # the job is worth the compiler
 
 
-@dataclass
-class Summary:
-    drops: Array  # groups × repeats
-    sampling: SamplingVariance | None = None
-    rises: Array | None = None  # groups × rows
-
-    @classmethod
-    def stack(cls, parts: list[Self]) -> Self:
-        variances = [part.sampling for part in parts if part.sampling is not None]
-        rises = [part.rises for part in parts if part.rises is not None]
-        return cls(
-            np.concatenate([part.drops for part in parts]),
-            SamplingVariance.stack(variances) if variances else None,
-            np.concatenate(rises) if rises else None,
-        )
-
-
 class Tally:
+    """Running sums over blocks. ``subject`` says of what: a metric, or the outputs themselves."""
+
     needs_all_rows = False
 
-    def __init__(self, metric: Metric, scope: Scope) -> None:
-        self.metric, self.scope = metric, scope
-        self.n_repeats = 1 if scope.draws is None else scope.draws.n_repeats
-        self.totals: dict[str, Array] = {"drops": np.zeros((len(scope.groups), self.n_repeats))}
+    def __init__(self, subject: Any, scope: Scope) -> None:
+        self.scope = scope
+        self.n_repeats = scope.draws.n_repeats
+        self.totals: dict[str, Array] = {}
 
     def start(self, repeats: slice, donors: Array) -> None:
-        self.repeats, self.donors = repeats, donors
+        self.repeats = repeats
+        self.donors = donors
 
     def add(self, block: Block) -> None:
         raise NotImplementedError
 
     @classmethod
-    def takes_terms(cls, metric: Metric, additive: Additive) -> bool:
+    def takes_terms(cls, subject: Any, additive: Additive) -> bool:
         """Tell whether ``add_terms`` can stand in for all the blocks."""
-        return additive.plain and metric.by_row is not None and metric.by_row.square is not None
+        return False
 
     def add_terms(self, terms: Array, additive: Additive) -> None:
         """Take what each group adds to an additive model's output, as groups × rows."""
@@ -75,11 +61,59 @@ class Tally:
         for name, total in totals.items():
             self.totals[name] += total
 
+    def finish(self) -> Any:
+        """Return the outcome for this task's groups."""
+        raise NotImplementedError
+
+    @classmethod
+    def join(cls, outcomes: list[Any]) -> Any:
+        """Join the outcomes of successive runs of groups."""
+        return np.concatenate(outcomes)
+
+
+class TallySpec(NamedTuple):
+    """Which tally each task should make, and of what."""
+
+    tally: type[Tally]
+    subject: Any
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The outcome of a tally of scores."""
+
+    drops: Array  # groups × repeats
+    sampling: SamplingVariance | None = None
+    rises: Array | None = None  # groups × rows
+
+
+class ScoreTally(Tally):
+    """Sums the drops in one metric."""
+
+    def __init__(self, metric: Metric, scope: Scope) -> None:
+        super().__init__(metric, scope)
+        self.metric = metric
+        self.totals["drops"] = np.zeros((len(scope.groups), self.n_repeats))
+
+    @classmethod
+    def takes_terms(cls, metric: Metric, additive: Additive) -> bool:
+        return additive.plain and metric.by_row is not None and metric.by_row.square is not None
+
     def finish(self) -> Summary:
         return Summary(self.totals["drops"])
 
+    @classmethod
+    def join(cls, outcomes: list[Summary]) -> Summary:
+        variances = [part.sampling for part in outcomes if part.sampling is not None]
+        rises = [part.rises for part in outcomes if part.rises is not None]
+        return Summary(
+            np.concatenate([part.drops for part in outcomes]),
+            SamplingVariance.stack(variances) if variances else None,
+            np.concatenate(rises) if rises else None,
+        )
 
-class WholeTally(Tally):
+
+class WholeTally(ScoreTally):
     """For a metric that needs all the rows of a trial at once."""
 
     needs_all_rows = True

@@ -4,14 +4,14 @@ import numpy as np
 
 from permimp._algorithms.block import Additive, Block
 from permimp._scoring.metrics.metric import Metric
-from permimp._scoring.tallies.base import Scope, Summary, Tally
+from permimp._scoring.tallies.base import Scope, ScoreTally, Summary
 from permimp._scoring.tallies.row_sums import RowSums
 from permimp._utils.arrays import LINE, Array, aligned_zeros, slices
 
 _MOST_ROWS = 2**16  # at a time, so that a tall block needs no room for copies
 
 
-class RowTally(Tally):
+class RowTally(ScoreTally):
     """For a mean of per-row losses."""
 
     def __init__(self, metric: Metric, scope: Scope) -> None:
@@ -21,7 +21,7 @@ class RowTally(Tally):
         self.mass = self.rule.weights if self.rule.mass is None else self.rule.mass
         self.weighted = bool((self.rule.weights != 1).any())
         n_rows = len(self.mass)
-        self.sums = RowSums(scope, self.totals, n_rows, self.mass) if scope.intervals else None
+        self.sums = RowSums(scope, self.totals, n_rows, self.mass) if scope.evidence else None
         if scope.per_row:
             self.totals["rises"] = np.zeros((len(scope.groups), n_rows))
 
@@ -57,7 +57,6 @@ class RowTally(Tally):
     def _add(self, block: Block) -> None:
         totals, groups, draws = self.totals, block.groups, self.scope.draws
         rises, rows = self._rises(block)
-        assert draws is not None
         donors = self.donors[0, block.repeats, block.rows]
         if draws.is_all_pairs:
             for group, values in zip(groups, rises, strict=True):

@@ -5,6 +5,7 @@ import numpy as np
 from permimp._inference.standard_errors import SamplingVariance, without_double_noise
 from permimp._scoring.tallies.base import Scope
 from permimp._utils.arrays import Array, slices
+from permimp.samplers._draws import EveryDonor
 
 _AT_ONCE = 2**15  # sums, so that no copy of them all is made
 
@@ -21,16 +22,18 @@ class RowSums:
     def __init__(
         self, scope: Scope, totals: dict[str, Array], n_rows: int, mass: Array | None = None
     ) -> None:
-        self._scope, self._totals, self._mass = scope, totals, mass
-        self._counts_donors = scope.draws is None or scope.draws.crosses_units
-        self._n_repeats = 1 if scope.draws is None else scope.draws.n_repeats
+        self._scope = scope
+        self._totals = totals
+        self._mass = mass
+        self._counts_donors = scope.draws.crosses_units
+        self._n_repeats = scope.draws.n_repeats
         totals["influence"] = np.zeros((len(scope.groups), n_rows))
         totals["squares"], totals["cross"] = np.zeros((2, len(scope.groups)))
         if mass is not None:
             totals["exposure"] = np.zeros(n_rows)
             totals["exposure"][scope.span] = mass[scope.span]
             totals["exposure"] *= self._n_repeats
-            if scope.draws is None:
+            if isinstance(scope.draws, EveryDonor):
                 totals["exposure"][scope.span] += 1
 
     @property
@@ -67,13 +70,20 @@ class RowSums:
 
     def variance(self, means: Array) -> SamplingVariance:
         """Return the variance of importances that are ``means``. This uses up the sums."""
-        draws, (influence, squares, cross) = self._scope.draws, self.arrays
-        terms, n_pairs = self._terms(means), influence.shape[1] * self._n_repeats
-        if draws is not None and draws.units(self._scope.groups[0]) is not None:
+        draws = self._scope.draws
+        evidence = self._scope.evidence
+        assert evidence is not None
+        influence, squares, cross = self.arrays
+        terms = self._terms(means)
+        n_pairs = influence.shape[1] * self._n_repeats
+        if draws.units(self._scope.groups[0]) is not None:
             units = map(draws.units, self._scope.groups)
-            return SamplingVariance.of_units(terms, units, n_pairs, draws.shared)
-        sampling = SamplingVariance.of_rows(terms, n_pairs)
-        if draws is None:  # all pairs: there is no shuffle noise
+            by_unit = SamplingVariance.of_units(terms, units, n_pairs, draws.shared)
+            if evidence.labels is None:
+                return by_unit
+            return SamplingVariance.of(terms, n_pairs, evidence).or_larger(by_unit)
+        sampling = SamplingVariance.of(terms, n_pairs, evidence)
+        if isinstance(draws, EveryDonor):  # there is no shuffle noise
             return sampling
         if self._mass is not None:
             total_mass = self._n_repeats * np.einsum("i,i", self._mass, self._mass)
