@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -112,6 +113,12 @@ class Algorithm(ABC):
         are never predicted themselves, so this must cost far less than predicting them.
         """
         raise Declined(f'"{self.name}" takes no donors from outside the table')
+
+    def _copy_with_rows(self, extra: Table) -> Self:
+        """Return a shallow copy whose request has the ``extra`` rows below those of the table."""
+        extended = copy(self)
+        extended.request = replace(self.request, table=self.request.table.append(extra))
+        return extended
 
     def donor_codes(self, columns: Array) -> Array:
         """Number the rows from 0, so that those with one number are alike as donors."""

@@ -29,6 +29,9 @@ class Batched(Algorithm):
         table = self.request.table
         self._large = table.n_rows * table.row_bytes > _LARGE_TABLE
 
+    def with_extra_donors(self, extra: Table) -> "Batched":
+        return Batched(self._brute.with_extra_donors(extra))
+
     @cached_property
     def _sample(self) -> Table:
         table = self.request.table

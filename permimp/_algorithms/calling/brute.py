@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from permimp._algorithms.base import Algorithm, OutputRequest, donors_of, tiles
 from permimp._algorithms.block import Block
-from permimp._data import Mixer
+from permimp._data import Mixer, Table
 from permimp._utils.arrays import Array, Outputs
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, items_per_chunk
@@ -42,6 +42,9 @@ class Brute(Algorithm):
         if self.mismatch:
             raise Declined(_REASONS[self.mismatch])
 
+    def with_extra_donors(self, extra: Table) -> Self:
+        return self._copy_with_rows(extra)
+
     def _call(self, method: str, X: Any, rows: Array) -> Array:
         return self.request.model.call(method, X)
 
@@ -57,7 +60,7 @@ class Brute(Algorithm):
 
     def is_unchanged(self, method: str, columns: Array, rows: Array, donors: Array) -> bool:
         """Tell whether one shuffle leaves the outputs as they are, to the last bit."""
-        whole = len(rows) == self.request.table.n_rows
+        whole = len(rows) == len(self.unshuffled[method])
         before = (self.unshuffled if whole else self.baseline(rows))[method]
         after = self._trials([columns], rows, donors[None, None])[method][0, 0]
         return np.array_equal(before, after)

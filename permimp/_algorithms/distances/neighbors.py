@@ -1,6 +1,7 @@
 """Nearest neighbours: a shuffle swaps a few terms of each distance, and few rows can get near."""
 
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from permimp._algorithms.base import Hints, OutputRequest, Unknown, donors_of, t
 from permimp._algorithms.block import Block
 from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
+from permimp._data import Table
 from permimp._models.kinds import prediction_kind
 from permimp._utils.arrays import Array, slices
 from permimp._utils.compiler_state import compiler_problem, is_ready
@@ -61,6 +63,11 @@ class Neighbors(RawScoreAlgorithm):
         if np.isnan(raw[:, 0]).mean() > _MOST_TIES and not request.insisted:
             raise Declined("in many rows, only the model can break a tie between neighbours")
         self._adopt(head, raw, max(1e-8, 64 * rounding) * by_distance, ())
+
+    def with_extra_donors(self, extra: Table) -> Self:
+        extended = self._copy_with_rows(extra)
+        extended._X = np.array(dense(finite_numbers(extended.request.table)), float, order="C")
+        return extended
 
     def _search(self, groups: Sequence[Array], rows: Array, donors: Array) -> Array:
         from permimp._algorithms.distances.neighbor_search import mean_of_nearest

@@ -1,6 +1,7 @@
 """RBF kernels: each value is a product, of one factor from the row and one from its donor."""
 
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from permimp._algorithms.block import Block
 from permimp._algorithms.heads import Head
 from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
+from permimp._data import Table
 from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, items_per_chunk
@@ -37,19 +39,31 @@ class Radial(RawScoreAlgorithm):
         head: Head,
     ) -> None:
         super().__init__(request)
-        centre = vectors.mean(axis=0, dtype=float)  # keeps the expanded squares small
-        self._X = (dense(finite_numbers(request.table)) - centre) * np.sqrt(gamma)
-        self._vectors = (vectors - centre) * np.sqrt(gamma)
+        self._centre = vectors.mean(axis=0, dtype=float)  # keeps the expanded squares small
+        self._scale = np.sqrt(gamma)
+        self._vectors = (vectors - self._centre) * self._scale
         if np.square(self._vectors).sum(axis=1).max() > _MOST_SQUARE:
             raise Declined("its support vectors are too far apart for this gamma")
-        low, high = self._vectors.min(axis=0), self._vectors.max(axis=0)
-        self._X.clip(low - _OUT_OF_REACH, high + _OUT_OF_REACH, out=self._X)
+        self._X = self._points(request.table)
         self._duals, self._intercept = np.ascontiguousarray(duals, dtype=float), intercept
         left, right = _factors(self._X, self._vectors)
         parts = slices(len(left), max(16, _CACHE_BYTES // right[:, 0].nbytes))
         raw = np.concatenate([np.exp(left[part] @ right.T) @ duals for part in parts]) + intercept
         boundary_tolerance = 2**10 * rounding_of(vectors) * max(1, np.abs(raw).max())
         self._adopt(head, raw, boundary_tolerance, (), snap=True)
+
+    def _points(self, table: Table) -> Array:
+        """Centre and scale the rows like the vectors, and bring far values nearer."""
+        points = dense(finite_numbers(table)) - self._centre
+        points *= self._scale
+        low = self._vectors.min(axis=0) - _OUT_OF_REACH
+        high = self._vectors.max(axis=0) + _OUT_OF_REACH
+        return points.clip(low, high, out=points)
+
+    def with_extra_donors(self, extra: Table) -> Self:
+        extended = self._copy_with_rows(extra)
+        extended._X = np.concatenate([self._X, self._points(extra)])
+        return extended
 
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         n_trials = items_per_chunk(len(rows) * (8 + self._raw[0].nbytes), Share.BLOCK)

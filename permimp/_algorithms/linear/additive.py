@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -11,8 +11,9 @@ from scipy import sparse
 from permimp._algorithms import heads
 from permimp._algorithms.base import OutputRequest, donors_of, tiles
 from permimp._algorithms.block import Additive, Block
-from permimp._algorithms.numeric_input import column_sizes, swamping_size
+from permimp._algorithms.numeric_input import column_sizes, dense, finite_numbers, swamping_size
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
+from permimp._data import Table
 from permimp._utils.arrays import Array, slices
 from permimp._utils.memory import Share, items_per_chunk
 
@@ -36,6 +37,7 @@ class Linear(RawScoreAlgorithm):
         sizes, self._swamping = np.abs(raw).max(axis=1), swamping_size(np.abs(raw).min(axis=1))
         self._swamped = sizes > self._swamping
         self._has_gaps = bool(self._swamped.any())
+        self._rounding = rounding
         boundary_tolerance = 0.0
         if head.margins:
             size = column_sizes(self._X, ~self._swamped) @ np.abs(weights).max(axis=1)
@@ -49,6 +51,20 @@ class Linear(RawScoreAlgorithm):
                 raw[:, 0], lambda method, sums: self._link(method, sums[..., None]), plain, step
             )
             self.hints = replace(self.hints, additive=additive)
+
+    def _numbers(self, table: Table) -> Any:
+        """Return the numbers from which the terms are computed."""
+        return finite_numbers(table)
+
+    def with_extra_donors(self, extra: Table) -> Self:
+        extended = self._copy_with_rows(extra)
+        X = self._numbers(extended.request.table)
+        extended._X = X.tocsc() if sparse.issparse(X) else X
+        if self._head.margins:
+            is_extra = np.arange(X.shape[0]) >= len(self._raw)
+            size = column_sizes(X, is_extra) @ np.abs(self._weights).max(axis=1)
+            extended._boundary_tolerance += 8 * self._rounding * size
+        return extended
 
     def _terms(self, X: Any, groups: Sequence[Array]) -> Array:
         """Return each group's share of the sums, as sums × groups × rows.
@@ -135,6 +151,9 @@ class ColumnTerms(Linear):
         # The terms are all of one sign, so none is larger than their sum.
         super().__init__(request, X, np.zeros((X.shape[1], len(bias))), raw, head, 8 * rounding)
         self.hints = replace(self.hints, additive=None)
+
+    def _numbers(self, table: Table) -> Array:
+        return dense(finite_numbers(table))
 
     @abstractmethod
     def _term(self, values: Array, j: int) -> Array:

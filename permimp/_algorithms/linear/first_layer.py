@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Self
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from permimp._algorithms.base import Hints, OutputRequest, donors_of
 from permimp._algorithms.block import Block
 from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of, swamping_size
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
+from permimp._data import Table
 from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, items_per_chunk
@@ -48,6 +50,11 @@ class Layer(RawScoreAlgorithm):
         self._has_gaps = bool(self._swamped.any())
         boundary_tolerance = 2**10 * network.rounding * np.abs(raw[~self._swamped]).max(initial=1)
         self._adopt(network.head, raw, boundary_tolerance, (), snap=True)
+
+    def with_extra_donors(self, extra: Table) -> Self:
+        extended = self._copy_with_rows(extra)
+        extended._X = dense(finite_numbers(extended.request.table))
+        return extended
 
     @property
     def _rows_at_once(self) -> int:

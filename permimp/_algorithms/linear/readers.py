@@ -10,7 +10,7 @@ from permimp._algorithms.base import Algorithm, OutputRequest, Unknown
 from permimp._algorithms.linear.additive import ColumnTerms, Linear
 from permimp._algorithms.linear.first_layer import read_perceptron
 from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of
-from permimp._data import as_table
+from permimp._data import Table, as_table
 from permimp._models.affine import weights_before
 from permimp._models.kinds import prediction_kind
 from permimp._models.wrappers import flatten, unwrap
@@ -85,15 +85,26 @@ def _posterior(joint: Array) -> Array:
 
 def _read_counting_bayes(request: OutputRequest, model: Any) -> Linear:
     X, weights = finite_numbers(request.table), model.feature_log_prob_.T
+    algorithm: type[Linear] = Linear
     bias = 0 if prediction_kind(model) == "sklearn.ComplementNB" else model.class_log_prior_
     if prediction_kind(model) == "sklearn.BernoulliNB":
         absent = np.log(1 - np.exp(weights))
-        X = X if model.binarize is None else (model.binarize < X).astype(np.uint8)
+        X = _binarized(X, model)
+        algorithm = _Bernoulli
         weights, bias = weights - absent, bias + absent.sum(axis=0)
     head = heads.classification_head(model.classes_, _posterior)
-    return Linear(
+    return algorithm(
         request, X, weights, np.asarray(X @ weights) + bias, head, rounding_of(weights, X)
     )
+
+
+def _binarized(X: Any, model: Any) -> Any:
+    return X if model.binarize is None else (model.binarize < X).astype(np.uint8)
+
+
+class _Bernoulli(Linear):
+    def _numbers(self, table: Table) -> Any:
+        return _binarized(finite_numbers(table), self.request.model.core)
 
 
 class _Gaussian(ColumnTerms):
