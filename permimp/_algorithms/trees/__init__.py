@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,11 +14,12 @@ from permimp._algorithms.block import Block
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._algorithms.trees import catboost, lightgbm, members, scikit, xgboost
 from permimp._algorithms.trees.compile_cost import check_compiler
-from permimp._algorithms.trees.format import Ensemble, Packed, pack, splits_by_column
+from permimp._algorithms.trees.format import Ensemble, Packed, link, pack_values, splits_by_column
 from permimp._data import Table, combine_codes, factorize
 from permimp._models.kinds import prediction_kind
 from permimp._utils.arrays import LANES, Array, slices
 from permimp._utils.compiler_state import damaged_caches
+from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, items_per_chunk
 
 READERS: dict[str, Callable[[Any, Table], Ensemble]] = {
@@ -42,7 +45,9 @@ class Trees(RawScoreAlgorithm):
         check_compiler(request)
         n_damaged = len(damaged_caches)
         ensemble = READERS[kind](model, request.table)
-        self._trees = pack(ensemble)
+        self._linked = link(ensemble)
+        self._read_values = ensemble.read_values
+        self._trees = pack_values(self._linked, ensemble.values)
         check_compiler(request, self._trees.shape)
         self._walker = _walker_for(self._trees)
         self._place = np.argsort(ensemble.sources) if ensemble.sources is not None else None
@@ -50,6 +55,18 @@ class Trees(RawScoreAlgorithm):
         self._adopt(ensemble.head, raw, self._trees.boundary_tolerance, _odd_rows(ensemble))
         if len(damaged_caches) > n_damaged:
             self.notes.append(f"The compiler ran again: {damaged_caches[-1]} had a damaged file.")
+
+    def with_extra_donors(self, extra: Table) -> "Trees":
+        if self._read_values is None:
+            raise Declined("it cannot read this model's values from another table")
+        table = self.request.table.append(extra)
+        longer = copy(self)
+        longer.request = replace(self.request, table=table)
+        # The packed tests suit only the values that they were packed with.
+        longer._trees = pack_values(self._linked, self._read_values(table))
+        longer._walker = _walker_for(longer._trees)
+        vars(longer).pop("_ranked", None)
+        return longer
 
     def _columns(self, columns: Array) -> Array:
         return columns if self._place is None else self._place[columns]

@@ -1,11 +1,13 @@
 """The one tree format. Readers fill in an ``Ensemble``, and compiled code walks a ``Packed``."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from permimp._algorithms.heads import Head
+from permimp._data import Table
 from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, items_per_chunk
@@ -39,6 +41,27 @@ class Ensemble:
     sources: Array | None = None  # of the columns of ``values`` in X, if they are reordered
     rounding: float = 2.0**-52  # of the model's own arithmetic
     symmetric: bool = False  # each level has one test, nodes go by level, and NaN goes right
+    read_values: Callable[[Table], Array] | None = None  # gives ``values`` for any table like X
+
+
+@dataclass(frozen=True)
+class Linked:
+    """The part of the packing that does not depend on the data. See ``Packed`` for the links."""
+
+    column: Array  # of each split
+    threshold: Array
+    children: Array  # splits × 2: the left link and the right link
+    missing_left: Array
+    categories: dict[int, Array]  # by the position of the split
+    first_split: Array  # of each tree
+    sizes: Array  # of the trees, in nodes
+    symmetric: bool
+    leaves: Array
+    roots: Array
+    first_sum: Array
+    leaf_width: int
+    base: Array
+    boundary_tolerance: float
 
 
 @dataclass(frozen=True)
@@ -77,44 +100,89 @@ class Packed:
         return depth
 
 
-def pack(ensemble: Ensemble) -> Packed:
-    e = ensemble
-    is_leaf = e.left < 0
-    inner, outer = np.flatnonzero(~is_leaf), np.flatnonzero(is_leaf)
-    width = e.leaf.shape[1]
+def link(ensemble: Ensemble) -> Linked:
+    """Put the splits and the leaves into separate arrays, and join them by links."""
+    is_leaf = ensemble.left < 0
+    inner = np.flatnonzero(~is_leaf)
+    outer = np.flatnonzero(is_leaf)
+    width = ensemble.leaf.shape[1]
     if max(8 * len(inner), width * len(outer)) >= LEAF:
         raise Declined("the trees are too large")
     links = np.empty(len(is_leaf), dtype=np.uint32)
     links[inner] = np.arange(0, 4 * len(inner), 4, dtype=np.uint32)
     links[outer] = np.arange(LEAF, LEAF + width * len(outer), width, dtype=np.uint32)
-    starts = np.cumsum(e.sizes) - e.sizes
-    root_of = np.repeat(starts, np.diff(np.searchsorted(inner, starts), append=len(inner)))
+    starts = np.cumsum(ensemble.sizes) - ensemble.sizes
+    first_split = np.searchsorted(inner, starts)
+    root_of = np.repeat(starts, np.diff(first_split, append=len(inner)))
+    children = np.empty((len(inner), 2), dtype=np.uint32)
+    children[:, 0] = links[ensemble.left[inner] + root_of]
+    children[:, 1] = links[ensemble.right[inner] + root_of]
 
-    column, threshold = e.column[inner], e.threshold[inner]
-    by_set = np.searchsorted(inner, [*e.categories])
+    by_set = np.searchsorted(inner, [*ensemble.categories])
+    threshold = ensemble.threshold[inner]
     threshold[by_set] = 0
     if np.isnan(threshold).any():
         raise Declined("a threshold is not a number")
-    coded = np.zeros(e.values.shape[1], dtype=bool)
-    coded[column[by_set]] = True
-    values, threshold = _as_float32(e.values, column, threshold)
-    splits = np.empty((len(inner), 4), dtype=np.uint32)
-    splits[:, 0], splits[:, 1] = column, threshold.view(np.uint32)
-    splits[:, 2], splits[:, 3] = links[e.left[inner] + root_of], links[e.right[inner] + root_of]
-    sets, splits[by_set, 1] = _code_categories(e, values)
-    if coded[column].sum() > len(by_set):
-        raise Declined("a column is split both by sets and by thresholds")
-    splits, sent = _send_missing_left(splits, values, e.missing_left[inner].astype(bool))
-    sizes = e.sizes + np.diff(np.searchsorted(inner[sent], starts), append=len(sent))
-    shallow = sizes.max() <= SMALL_TREE and not len(sets)
-    shape = "symmetric" if e.symmetric else "shallow" if shallow else "any"
+    first_leaf = np.searchsorted(outer, starts)
+    leaves, base, boundary_tolerance = _on_grid(ensemble, ensemble.leaf[outer], first_leaf)
+    first_sum = np.zeros(len(starts)) if ensemble.first_sum is None else ensemble.first_sum
+    return Linked(
+        column=ensemble.column[inner],
+        threshold=threshold,
+        children=children,
+        missing_left=ensemble.missing_left[inner].astype(bool),
+        categories=dict(zip(by_set.tolist(), ensemble.categories.values(), strict=True)),
+        first_split=first_split,
+        sizes=ensemble.sizes,
+        symmetric=ensemble.symmetric,
+        leaves=leaves.ravel(),
+        roots=links[starts],
+        first_sum=first_sum.astype(np.uint32),
+        leaf_width=width,
+        base=base,
+        boundary_tolerance=boundary_tolerance,
+    )
 
-    leaves, base, boundary_tolerance = _on_grid(e, e.leaf[outer], np.searchsorted(outer, starts))
-    first_sum = np.zeros(len(starts)) if e.first_sum is None else e.first_sum
+
+def pack(ensemble: Ensemble) -> Packed:
+    return pack_values(link(ensemble), ensemble.values)
+
+
+def pack_values(trees: Linked, given: Array) -> Packed:
+    """Rewrite the values (rows × columns) and the tests together, so that one rule serves all."""
+    by_set = np.array([*trees.categories], dtype=int)
+    coded = np.zeros(given.shape[1], dtype=bool)
+    coded[trees.column[by_set]] = True
+    if len(by_set) and coded[trees.column].sum() > len(by_set):
+        raise Declined("a column is split both by sets and by thresholds")
+    values, threshold = _as_float32(given, trees.column, trees.threshold)
+    splits = np.empty((len(threshold), 4), dtype=np.uint32)
+    splits[:, 0] = trees.column
+    splits[:, 1] = threshold.view(np.uint32)
+    splits[:, 2:] = trees.children
+    sets, splits[by_set, 1] = _code_categories(trees, given, values)
+    splits, sent = _send_missing_left(splits, values, trees.missing_left)
+
+    n_added = np.diff(np.searchsorted(sent, trees.first_split), append=len(sent))
+    if trees.symmetric:
+        shape = "symmetric"
+    elif (trees.sizes + n_added).max() <= SMALL_TREE and not len(sets):
+        shape = "shallow"
+    else:
+        shape = "any"
     return Packed(
-        values, splits.ravel(), sets if len(sets) else None, coded, leaves.ravel(), links[starts],
-        first_sum.astype(np.uint32), width, base, boundary_tolerance, shape,
-    )  # fmt: skip
+        values=values,
+        splits=splits.ravel(),
+        sets=sets if len(sets) else None,
+        coded=coded,
+        leaves=trees.leaves,
+        roots=trees.roots,
+        first_sum=trees.first_sum,
+        leaf_width=trees.leaf_width,
+        base=trees.base,
+        boundary_tolerance=trees.boundary_tolerance,
+        shape=shape,
+    )
 
 
 def splits_by_column(column: Array, n_columns: int) -> list[Array]:
@@ -149,13 +217,13 @@ def _occurs(sought: Array, column: Array, values: Array) -> Array:
     return ordered[at] == sought
 
 
-def _code_categories(ensemble: Ensemble, values: Array) -> tuple[Array, Array]:
+def _code_categories(trees: Linked, given: Array, values: Array) -> tuple[Array, Array]:
     """Number the categories in ``values``, in place. Return the bit sets and their thresholds."""
-    nodes, members = np.array([*ensemble.categories], dtype=int), [*ensemble.categories.values()]
+    nodes, members = np.array([*trees.categories], dtype=int), [*trees.categories.values()]
     sets, thresholds = [np.zeros(0, dtype=np.uint64)], np.empty(len(nodes), dtype=np.uint32)
-    for j in np.unique(ensemble.column[nodes]):
-        levels, values[j] = np.unique(ensemble.values[:, j], return_inverse=True)
-        own = np.flatnonzero(ensemble.column[nodes] == j)
+    for j in np.unique(trees.column[nodes]):
+        levels, values[j] = np.unique(given[:, j], return_inverse=True)
+        own = np.flatnonzero(trees.column[nodes] == j)
         start, n_words = sum(map(len, sets)), len(levels) // 64 + 1
         if start + n_words * len(own) >= 2**SET_BITS:
             raise Declined("the sets of categories are too large")
@@ -164,7 +232,7 @@ def _code_categories(ensemble: Ensemble, values: Array) -> tuple[Array, Array]:
             left = np.zeros((part.stop - part.start, 64 * n_words), dtype=bool)
             left[:, : len(levels)] = _contains([members[k] for k in own[part]], levels)
             if np.isnan(levels[-1]):
-                left[:, len(levels) - 1] = ensemble.missing_left[nodes[own[part]]]
+                left[:, len(levels) - 1] = trees.missing_left[nodes[own[part]]]
             sets.append(np.packbits(left, bitorder="little").view("<u8"))
     return np.concatenate(sets), thresholds
 

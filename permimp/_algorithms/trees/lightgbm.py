@@ -58,16 +58,24 @@ def read(model: Any, table: Table) -> Ensemble:
     leaf = np.zeros((len(is_split), 1))
     leaf[~is_split, 0] = numbers("leaf_value", float)
 
-    values = as_codes(_values(model, booster, table), np.unique(column[by_category]))
-    if len(zeroed := np.unique(column[(missing == _ZERO_IS_MISSING) & ~by_category])):
-        values = values.copy()
-        values[:, zeroed] = np.where(np.abs(values[:, zeroed]) <= _ZERO, np.nan, values[:, zeroed])
+    coded = np.unique(column[by_category])
+    zeroed = np.unique(column[(missing == _ZERO_IS_MISSING) & ~by_category])
+
+    def read_values(table: Table) -> Array:
+        values = as_codes(_values(model, booster, table), coded)
+        if len(zeroed):
+            values = values.copy()
+            is_zero = np.abs(values[:, zeroed]) <= _ZERO
+            values[:, zeroed] = np.where(is_zero, np.nan, values[:, zeroed])
+        return values
+
     width = int(lines["num_tree_per_iteration"][0])
     head = _head(model, "".join(lines["objective"]))
     if "average_output" in lines:
         head = _averaged(head, len(sizes) // width)
     return Ensemble(
-        values=values,
+        values=read_values(table),
+        read_values=read_values,
         sizes=sizes,
         column=column,
         threshold=threshold,

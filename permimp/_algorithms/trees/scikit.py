@@ -1,11 +1,13 @@
 """Readers for scikit-learn's trees, forests and boosting."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from permimp._algorithms import heads
+from permimp._algorithms.checked import MODEL_LOCK
 from permimp._algorithms.trees.format import Ensemble
 from permimp._algorithms.trees.inputs import set_bits, tree_values
 from permimp._data import Table
@@ -28,7 +30,7 @@ def join_trees(
         return np.concatenate(parts, dtype=dtype, casting="unsafe")
 
     values, sizes = tree_values(table, np.float32), np.array([tree.node_count for tree in trees])
-    missing, column = np.isnan(values).any(), joined("feature", np.int32)
+    column = joined("feature", np.int32)
     if columns is not None:
         column = np.array(columns)[np.repeat(np.arange(len(trees)), sizes), column.clip(min=0)]
     return Ensemble(
@@ -38,7 +40,8 @@ def join_trees(
         threshold=joined("threshold", float),
         left=joined("children_left", np.int32),
         right=joined("children_right", np.int32),
-        missing_left=joined("missing_go_to_left", bool) if missing else np.zeros(len(leaf), bool),
+        missing_left=joined("missing_go_to_left", bool),
+        read_values=partial(tree_values, dtype=np.float32),
         leaf=leaf,
         head=head,
         **{"base": np.zeros(leaf.shape[1]), **fields},
@@ -141,10 +144,15 @@ def read_histogram_boosting(model: Any, table: Table) -> Ensemble:
     sizes = np.array([len(tree.nodes) for tree in trees])
     nodes = np.frombuffer(b"".join(tree.nodes.tobytes() for tree in trees), trees[0].nodes.dtype)
     sources, categories = None, {}
-    if model.is_categorical_ is None:
-        values = tree_values(table, float)
-    else:  # the model codes its categories, makes unknown ones NaN, and puts those columns first
-        values = model._preprocess_X(table.rows(), reset=False)
+
+    def read_values(table: Table) -> Array:
+        if model.is_categorical_ is None:
+            return tree_values(table, float)
+        # The model codes its categories, makes unknown ones NaN, and puts those columns first.
+        with MODEL_LOCK:
+            return model._preprocess_X(table.rows(), reset=False)
+
+    if model.is_categorical_ is not None:
         sources = np.argsort(~model.is_categorical_, kind="stable")
         tree_of = np.repeat(np.arange(len(trees)), sizes)
         for k in np.flatnonzero(nodes["is_categorical"] & (nodes["is_leaf"] == 0)).tolist():
@@ -156,7 +164,8 @@ def read_histogram_boosting(model: Any, table: Table) -> Ensemble:
             np.exp if model.loss in ("poisson", "gamma") else heads.identity
         )
     return Ensemble(
-        values=values,
+        values=read_values(table),
+        read_values=read_values,
         sizes=sizes,
         column=nodes["feature_idx"],
         threshold=nodes["num_threshold"],

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -53,8 +54,16 @@ def read(model: Any, table: Table) -> Ensemble:
     width = max(int(settings["num_class"]), int(settings.get("num_target", 1)))
     base = np.broadcast_to(json.loads(settings["base_score"]), width).astype(float)
     base = logit(base) if objective in _LOGISTIC else np.log(base) if objective in _LOGGED else base
+    read_values = partial(
+        _values,
+        model,
+        stored=forest.get("cats", {}),  # since 3.1, the training levels set the codes
+        columns=columns,
+        coded=np.unique(column[listed]),
+    )
     return Ensemble(
-        values=_values(model, table, forest, columns, np.unique(column[listed])),
+        values=read_values(table),
+        read_values=read_values,
         sizes=sizes,
         column=column,
         threshold=np.nextafter(condition, np.float32(-np.inf)),  # left means strictly below
@@ -93,10 +102,9 @@ def _is_pandas(table: Table) -> bool:
 
 
 def _values(
-    model: Any, table: Table, forest: dict[str, Any], columns: Array, coded: Array
+    model: Any, table: Table, stored: dict[str, Any], columns: Array, coded: Array
 ) -> Array:
     """What a sparse matrix does not store is missing, as is the model's own marker."""
-    stored = forest.get("cats", {})  # since 3.1, the training levels set the codes
     levels = {j: numbered(()) for j in {*range(table.n_columns)} - {*columns.tolist()}}
     for j, given in category_columns(table).items():
         if j not in levels and stored.get("enc"):
