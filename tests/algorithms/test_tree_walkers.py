@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from sklearn import config_context, ensemble
 from sklearn.tree import DecisionTreeRegressor
 
-from permimp._algorithms.trees import READERS, _walker_for
+from permimp._algorithms.trees.algorithm import READERS, _walker_for
 from permimp._algorithms.trees.compiled import Walker
 from permimp._algorithms.trees.format import LEAF, SMALL_TREE, pack
 from permimp._data import as_table
