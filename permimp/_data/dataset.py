@@ -16,6 +16,7 @@ from permimp._data.groups import column_names, column_positions, find_column
 from permimp._data.row_labels import RowLabels
 from permimp._data.sparse import SparseTable
 from permimp._data.table import Move, Table
+from permimp._data.tensors import TensorTable, is_tensor, tensor_to_array
 from permimp._utils.arrays import Array
 from permimp._utils.errors import listing
 
@@ -41,7 +42,7 @@ def take_rows(values: Any, rows: Array) -> Any:
         return {key: take_rows(value, rows) for key, value in values.items()}
     if isinstance(wrapped := _wrapped(values), nw.Series | nw.DataFrame):
         return wrapped[rows].to_native()
-    return np.asarray(values)[rows]
+    return as_array(values)[rows]
 
 
 def as_array(values: Any) -> Array:
@@ -50,6 +51,8 @@ def as_array(values: Any) -> Array:
         return np.asarray(values)
     if sparse.issparse(values):
         return values.toarray()
+    if is_tensor(values):
+        return tensor_to_array(values)
     if isinstance(wrapped := _wrapped(values), nw.Series | nw.DataFrame):
         return wrapped.to_numpy()
     try:
@@ -107,6 +110,8 @@ def as_table(X: Any) -> Table:
     """Wrap X without copying it."""
     if sparse.issparse(X):
         return SparseTable(X)
+    if is_tensor(X) and X.ndim > 0:
+        return TensorTable(X)
     if is_pandas_dataframe(X):
         _check_labels(list(X.columns))
         return PandasTable(X)
