@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from permimp._data import Table
-from permimp._models.kinds import kind_of
+from permimp._models.kinds import kind_of, prediction_kind
 from permimp._models.wrappers import first_step
 from permimp._utils.arrays import Array
 from permimp._utils.errors import listing
 from permimp._utils.rounding import agree
+
+_TOLERANCE = 1e-6
 
 
 class ColumnsChanged(ValueError):
@@ -19,7 +22,10 @@ class ColumnsChanged(ValueError):
 
 
 def check_columns(estimator: Any, table: Table, predict: Callable[[Any], Array]) -> None:
-    """Refuse other columns, unless the model finds its own by name. Some would not notice."""
+    """Refuse other columns than at fit, unless the model finds its own by name.
+
+    Some models would take them by position, and give wrong outputs without an error.
+    """
     first = first_step(estimator)
     names = _fitted_names(first) if table.labels is not None else None
     if names is not None and kind_of(first) == "sklearn.ColumnTransformer":
@@ -41,21 +47,25 @@ def _fitted_names(estimator: Any) -> list[str] | None:
     names = getattr(estimator, "feature_names_in_", None)
     if kind_of(estimator) == "lightgbm.Booster":
         names = estimator.feature_name()
-    elif kind_of(estimator).startswith("catboost."):
+    elif prediction_kind(estimator).startswith("catboost."):
         names = estimator.feature_names_
     return None if names is None else [*map(str, names)]
 
 
 def _goes_by_name(names: list[str], table: Table, predict: Callable[[Any], Array]) -> bool:
-    """Tell whether X gives the outputs of the fitted columns in the fitted order."""
+    """Tell whether X gives the same outputs with its columns in the fitted order, or reversed.
+
+    The second is for a model whose names are those of the columns that it derives from X.
+    """
     positions = {name: j for j, name in enumerate(table.names)}
-    order = np.array([positions[name] for name in names if name in positions])
-    if np.array_equal(order, np.arange(table.n_columns)):  # some are gone, and none has moved
-        order = order[::-1]
-    try:
-        return agree(predict(table.rows()), predict(table.select(order)), 1e-6)
-    except Exception:
-        return False
+    fitted_order = np.array([positions[name] for name in names if name in positions])
+    given_order = np.arange(table.n_columns)
+    for order in (fitted_order, given_order[::-1]):
+        if not np.array_equal(order, given_order):
+            with suppress(Exception):  # the model refuses X, or this order
+                if agree(predict(table.rows()), predict(table.select(order)), _TOLERANCE):
+                    return True
+    return False
 
 
 def _same_names(fitted: Any, given: list[str]) -> bool:
@@ -77,7 +87,9 @@ _LIBRARIES = ("sklearn.", "numpy")
 
 
 def may_name_columns(value: Any, parameter: str = "") -> bool:
-    """Search an estimator's parameters for whatever could refer to a column. Unknown code could."""
+    """Tell whether any parameter of an estimator could refer to a column, as unknown code can."""
+    if parameter.endswith("kw_args"):  # of a FunctionTransformer, such as the places for np.delete
+        return bool(value)
     if isinstance(value, dict):
         return any(may_name_columns(item, str(key)) for key, item in value.items())
     if parameter.endswith(("categorical_features", "interaction_cst")):

@@ -45,7 +45,7 @@ def prediction_class(model: object) -> type:
 
 
 def is_fitted(estimator: Any) -> bool:
-    if kind_of(estimator).startswith("catboost."):
+    if prediction_kind(estimator).startswith("catboost."):
         return bool(estimator.is_fitted())
     try:
         check_is_fitted(estimator)

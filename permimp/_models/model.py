@@ -45,12 +45,25 @@ class Model:
         self.tags = tags_of(self.core)
         self.classes = classes_of(self.core)
         self.earlier_labels: Array | None = None  # of a stream, whose batches may lack a class
-        kind = self.tags and self.tags.estimator_type
-        self.is_classifier = kind == "classifier" or (kind is None and self.classes is not None)
+        self._type = self.tags and self.tags.estimator_type
+        self.is_classifier = self._type == "classifier" or (
+            self._type is None and self.classes is not None
+        )
+        self._failing: set[str] = set()  # methods that the model has, but that always raise
+
+    def find_failing_methods(self, table: Table) -> None:
+        """Some AutoML classes have the methods of a classifier even when they are regressors."""
+        if self._type or self.is_classifier or not self.method_for("predict"):
+            return
+        for method in filter(None, map(self.method_for, ("decision_function", "predict_proba"))):
+            try:
+                self.call(method, table.rows())
+            except Exception:
+                self._failing.add(method)
 
     def find_classes(self, response: str, outputs: Array) -> None:
         """Take the classes from y, if the model does not name them."""
-        untyped = not isinstance(self, Function) and not (self.tags and self.tags.estimator_type)
+        untyped = not isinstance(self, Function) and not self._type
         if untyped and response == "predict_proba" and outputs[0].size > 1:
             self.is_classifier |= as_array(self._y).size == len(outputs)
         if self.classes is None and (self.is_classifier or isinstance(self, Function)):
@@ -60,7 +73,8 @@ class Model:
     def method_for(self, response: str) -> str | None:
         if response == "margin":
             return response if has_margin(final_estimator(self.core)) else None
-        return response if hasattr(self.core, response) else None
+        works = hasattr(self.core, response) and response not in self._failing
+        return response if works else None
 
     def finest_method(self) -> str | None:
         """Name a method that gives scores, which show small changes that labels hide."""
@@ -112,20 +126,11 @@ class Function(Model):
     """One method or function, whose output serves as predictions and as probabilities."""
 
     def __init__(self, given: Any, y: Any) -> None:
-        if (
-            ismethod(given)
-            and given.__name__ in (*RESPONSES, "score_samples")
-            and hasattr(given.__self__, "fit")
-        ):
-            owner, self.method = given.__self__, given.__name__
-            if getattr(owner, self.method, None) != given:  # as after ``super().predict``
-                owner, self.method = given, "__call__"
-        elif ismethod(given) and kind_of(given.__self__) == "lightgbm.Booster":
-            owner, self.method = given.__self__, given.__name__
-        else:
-            owner, self.method = given, "__call__" if callable(given) else "predict"
+        owner, self.method = _owner_and_method(given)
         super().__init__(owner, y)
-        self.given, self.tags, self.is_classifier = given, None, False
+        self.given = given
+        self.tags = None
+        self.is_classifier = False
 
     def method_for(self, response: str) -> str | None:
         if response == "margin" and self.given is self.core:  # a native booster
@@ -142,6 +147,20 @@ class Function(Model):
         return self.classes[outputs.argmax(axis=1)]
 
 
+def _owner_and_method(given: Any) -> tuple[Any, str]:
+    """Find the model behind a bound method, so that a fast algorithm can read it."""
+    if ismethod(given):
+        owner = given.__self__
+        name = given.__name__
+        responds = name in (*RESPONSES, "score_samples") and hasattr(owner, "fit")
+        # After ``super().predict``, the owner's method of that name is another one.
+        if responds and getattr(owner, name, None) == given:
+            return owner, name
+        if kind_of(owner) == "lightgbm.Booster":
+            return owner, name
+    return given, "__call__" if callable(given) else "predict"
+
+
 def as_model(estimator: Any, table: Table, y: Any = None) -> Model:
     """Wrap what the caller passed as a fitted model, and check it against X."""
     is_estimator = any(hasattr(estimator, name) for name in ("fit", "score", *RESPONSES))
@@ -152,6 +171,7 @@ def as_model(estimator: Any, table: Table, y: Any = None) -> Model:
         )
     if is_estimator and kind_of(estimator) not in _BOOSTERS:
         model = Model(estimator, y)
+        model.find_failing_methods(table)
     else:
         model = Function(estimator, y)
     check_not_pairwise(model.core)
@@ -163,7 +183,7 @@ def as_model(estimator: Any, table: Table, y: Any = None) -> Model:
 def _check_fitted(model: Model, table: Table) -> None:
     if not hasattr(model.core, "fit") or is_fitted(model.core):
         return
-    # Many home-made estimators leave no sign of being fitted, so the model has the last word.
+    # Many home-made estimators leave no sign of being fitted, so try a prediction.
     method = model.any_method()
     try:
         if method:
