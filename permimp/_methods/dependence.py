@@ -4,27 +4,34 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 from scipy.stats import rankdata
-from sklearn.base import is_classifier
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 
+from permimp._algorithms import ALGORITHMS
 from permimp._data import Dataset, Groups, Table, as_table, resolve_groups
 from permimp._data.encoding import column_numbers
 from permimp._data.groups import check_disjoint
 from permimp._engine.inputs import CheckedInputs
 from permimp._engine.measurement import Measurement
 from permimp._engine.reporting import make_result
-from permimp._refitting.fitting import Trainer, check_refittable
+from permimp._refitting.fitting import Trainer, check_refittable, is_classifier
 from permimp._refitting.subsets import fit_subset
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, Meaning
 from permimp._utils.arrays import Array
-from permimp._utils.checks import check_count, check_size
+from permimp._utils.checks import check_choice, check_count, check_size
+from permimp._utils.memory import budget
 from permimp._utils.seeds import draw_seed
 from permimp._utils.workers import Workers
 from permimp.samplers._draws import shuffles
 
-_LEAST_ROWS, _HELD_OUT = 10, 0.3
+_LEAST_ROWS = 10
+_HELD_OUT = 0.3  # share of the rows
+_N_TREES = 30
+_FLOAT32_BYTES = 4
+_FAR_FROM_ZERO = 100  # times the range of a column
+_SPREAD_EXPONENT = 20  # a predicted column gets a range of about 2 to this power
 _MOST_CLASSES = 30  # the rarer levels of a predicted column count as one
 _MOST_TREE_ROWS = 5000
 
@@ -64,9 +71,11 @@ def feature_dependence(
         ``plot_comparison(results, kind="heatmap")`` draws the matrix.
     """
     check_count("n_repeats", n_repeats)
+    check_choice("algorithm", algorithm, ALGORITHMS)
     if estimator is not None:
         check_refittable(estimator)
-    data, workers = Dataset.check(X, feature_names=feature_names), Workers(n_jobs, verbose)
+    data = Dataset.check(X, feature_names=feature_names)
+    workers = Workers(n_jobs, verbose)
     groups = resolve_groups(feature_groups, data.table, data.names)
     check_disjoint(groups, data.names)
     check_size("n_repeats", len(groups), len(groups), n_repeats)
@@ -84,7 +93,8 @@ def feature_dependence(
 def _levels(table: Table, j: int, seed: int) -> Array:
     """Number a column's labels from the commonest, in the same way for any container.
 
-    Ties are broken at random, or an identifier would tell a row's place in a sorted table.
+    Ties are broken at random. Otherwise the number of an identifier would follow the row's
+    position, and so predict any column by which the table is sorted.
     """
     codes = table.codes(np.array([j]))
     lots = np.random.default_rng(seed).random(len(codes))[np.unique(codes, return_index=True)[1]]
@@ -93,15 +103,32 @@ def _levels(table: Table, j: int, seed: int) -> Array:
 
 def _encoded(table: Table, seed: int) -> Table:
     """Return X as trees take it. Ranks lose nothing, and are never too large for float32."""
-    if table.is_sparse:
-        return as_table(table.numeric())
+    columns = (_encoded_column(table, j, seed) for j in range(table.n_columns))
+    if table.is_sparse and _FLOAT32_BYTES * table.n_rows * table.n_columns > budget():
+        # Counted from the rank of 0, the ranks are as sparse as X.
+        zeros = (np.argmax(table.column(j) == 0) for j in range(table.n_columns))
+        shifted = (ranks - ranks[zero] for ranks, zero in zip(columns, zeros, strict=True))
+        return as_table(sparse.vstack([sparse.csr_matrix(ranks) for ranks in shifted]).T.tocsr())
     encoded = np.empty((table.n_rows, table.n_columns), dtype=np.float32)
-    for j in range(table.n_columns):
-        numbers = column_numbers(table, j)
-        encoded[:, j] = (
-            _levels(table, j, seed) if numbers is None else rankdata(numbers, nan_policy="omit")
-        )
+    for j, column in enumerate(columns):
+        encoded[:, j] = column
     return as_table(encoded)
+
+
+def _encoded_column(table: Table, j: int, seed: int) -> Array:
+    numbers = column_numbers(table, j)
+    return _levels(table, j, seed) if numbers is None else rankdata(numbers, nan_policy="omit")
+
+
+def _near_unit_size(y: Array, rows: Array) -> Array:
+    """A tree takes a tiny variance for none, and loses the variance of numbers far from 0.
+
+    Dividing by a power of two changes no digit, so it changes no split in an ordinary column.
+    """
+    spread = np.ptp(y[rows])
+    if np.abs(y[rows]).min() > _FAR_FROM_ZERO * spread:
+        y = y - np.median(y[rows])
+    return np.ldexp(y, _SPREAD_EXPONENT - np.frexp(spread)[1])
 
 
 @dataclass(frozen=True)
@@ -136,30 +163,36 @@ class _Dependence:
 
     def _measure(self, j: int, name: str, others: Groups) -> tuple[float, Array, str] | None:
         """Return the score and the drops for column j, unless it does not vary."""
-        table, numbers = self.data.table, column_numbers(self.data.table, j)
+        table = self.data.table
+        numbers = column_numbers(table, j)
+        is_category = numbers is None
         y = _levels(table, j, self.seed).clip(max=_MOST_CLASSES) if numbers is None else numbers
         rows = np.random.RandomState(self.seed).permutation(table.n_rows)
         rows = rows[(np.isfinite(y) & ~table.is_missing(j))[rows]]
         test, train = np.split(rows, [round(_HELD_OUT * len(rows))])
         if len(rows) < _LEAST_ROWS or not (np.ptp(y[test]) and np.ptp(y[train])):
             return None
-        model, data = self.estimator, self.data
-        if model is None or is_classifier(model) != (numbers is None):
-            forest = RandomForestClassifier if numbers is None else RandomForestRegressor
+
+        model = self.estimator
+        data = self.data
+        if model is None or is_classifier(model) != is_category:
+            forest = RandomForestClassifier if is_category else RandomForestRegressor
             most = min(len(train), _MOST_TREE_ROWS)
-            model = forest(30, min_samples_leaf=3, max_features=0.5, max_samples=most)
+            model = forest(_N_TREES, min_samples_leaf=3, max_features=0.5, max_samples=most)
             data = self.encoded
+            y = y if is_category else _near_unit_size(y, rows)
         trainer = Trainer(model, replace(data, y=y), {}).seeded(self.seed)
         kept = np.setdiff1d(np.arange(table.n_columns), self.groups[name])
         fitted, subset = fit_subset(trainer, kept, train)
 
-        scoring, placed = "accuracy" if numbers is None else "r2", subset.place(others)
+        scoring = "accuracy" if is_category else "r2"
+        placed = subset.place(others)
         inputs = CheckedInputs.of_groups(
             fitted, subset.take(trainer.data, test), scoring, placed, Workers()
         )
         measurement = Measurement(inputs, len(placed) * self.n_repeats, self.algorithm)
         draws = shuffles(len(test), self.n_repeats, self.seed)
         drops = measurement.checked_drops([*placed.values()], draws, Workers())[0]
-        chance = np.bincount(y[test]).max() / len(test) if numbers is None else 0
+        chance = np.bincount(y[test]).max() / len(test) if is_category else 0
         score = (measurement.metrics[0].baseline - chance) / (1 - chance)
         return score, drops / (1 - chance), measurement.algorithm.name
