@@ -1,11 +1,7 @@
 """The one set-up: choose an algorithm, do the work, check it, and fall back if need be."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any, TypeVar
-
-from sklearn import config_context, get_config
+from typing import TypeVar
 
 from permimp._algorithms import ALGORITHMS, Algorithm, OutputRequest, calling_the_model, choose
 from permimp._algorithms.checked import MODEL_LOCK
@@ -13,6 +9,7 @@ from permimp._engine.last_word import check_unshuffled_outputs
 from permimp._utils.arrays import Outputs
 from permimp._utils.checks import check_choice
 from permimp._utils.errors import Declined
+from permimp._utils.workers import in_background
 
 Outcome = TypeVar("Outcome")
 
@@ -69,11 +66,14 @@ class Setup:
 
     def _work_and_compare(self, work: Callable[[], Outcome]) -> Outcome:
         self._compares_later = False
-        with ThreadPoolExecutor(1) as pool:
-            own = pool.submit(partial(_own_outputs, self.request, get_config()))
+        with in_background(self._own_outputs_in_turn) as own:
             outcome = work()
-        self._compare(own.result())
+            self._compare(own.result())
         return outcome
+
+    def _own_outputs_in_turn(self) -> Outputs:
+        with MODEL_LOCK:  # the tasks may ask the model too
+            return self.request.own_outputs()
 
     def _fall_back(self, reason: Declined) -> None:
         """Take the next plainer way, and say why."""
@@ -84,8 +84,3 @@ class Setup:
         self._compares_later = False
         note = f'"{self.algorithm.name}" was declined: {reason}.'
         self._use(calling_the_model(self.request, [note]))
-
-
-def _own_outputs(request: OutputRequest, config: dict[str, Any]) -> Outputs:
-    with config_context(**config), MODEL_LOCK:
-        return request.own_outputs()

@@ -1,11 +1,13 @@
 """Running tasks with joblib, behind one progress bar."""
 
-import contextlib
+import os
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import joblib
@@ -17,15 +19,23 @@ from tqdm import tqdm
 
 from permimp._utils.checks import check_count, is_integer
 
+_LOOKS_LARGE = 2**20  # bytes
+_BATCHES_PER_WORKER = 4
+
 
 class _Shipment:
     """What all the tasks share. Dask sends an argument only once if it looks large."""
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self.function, self.config, self.cancelled = function, get_config(), False
+    def __init__(self, function: Callable[..., Any], n_threads: int) -> None:
+        self.function = function
+        self.config = get_config()
+        self.cancelled = False
+        self.process = os.getpid()
+        openmp = _thread_pools().select(user_api="openmp").info()
+        self.n_openmp_threads = min([n_threads, *(pool["num_threads"] for pool in openmp)])
 
     def __sizeof__(self) -> int:
-        return 2**20
+        return _LOOKS_LARGE
 
 
 _running: ContextVar[_Shipment] = ContextVar("shipment")
@@ -37,20 +47,42 @@ def stop_if_cancelled() -> None:
         raise CancelledError
 
 
-def _work(shipment: _Shipment, task: Any) -> Any:
-    token = _running.set(shipment)
-    try:
-        # A model's own n_jobs must not add threads.
-        with parallel_config(backend="sequential"), config_context(**shipment.config):
-            return shipment.function(task)
-    finally:
-        _running.reset(token)
+def _work(shipment: _Shipment, *arguments: Any) -> Any:
+    with ExitStack() as stack:
+        stack.callback(_running.reset, _running.set(shipment))
+        stack.enter_context(config_context(**shipment.config))
+        stack.enter_context(parallel_config(backend="sequential"))  # for a model's own n_jobs
+        # OpenMP keeps a limit for each thread. In another process, joblib has set it.
+        if shipment.process == os.getpid():
+            stack.enter_context(_at_most(shipment.n_openmp_threads, "openmp"))
+        return shipment.function(*arguments)
 
 
-def _at_most(n_threads: int) -> Any:
-    pools = ThreadpoolController()
+def _at_most(n_threads: int, user_api: str) -> Any:
+    pools = _thread_pools().select(user_api=user_api)
     above = [pool["filepath"] for pool in pools.info() if pool["num_threads"] > n_threads]
     return pools.select(filepath=above).limit(limits=n_threads)
+
+
+def _thread_pools() -> ThreadpoolController:
+    """Finding the pools takes milliseconds, so look again only after an import."""
+    return _find_thread_pools(len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _find_thread_pools(n_modules: int) -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+@contextmanager
+def in_background(function: Callable[[], Any]) -> Iterator[Future[Any]]:
+    """Run a function in one more thread, beside the body of the ``with`` block."""
+    shipment = _Shipment(function, n_threads=1)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            yield pool.submit(_work, shipment)
+        finally:
+            shipment.cancelled = True
 
 
 @dataclass(frozen=True)
@@ -101,17 +133,19 @@ class Workers:
         options = {
             "n_jobs": self.n_jobs,
             "prefer": "threads" if threads else None,
-            "batch_size": 1 if threads else max(1, len(tasks) // (4 * count)),
+            "batch_size": 1 if threads else max(1, len(tasks) // (_BATCHES_PER_WORKER * count)),
         }
-        # scikit-learn's joblib takes the warning filters along, in a way that threads would garble.
+        # scikit-learn's Parallel sets the warning filters in each task, which is unsafe in threads.
         backend = joblib if threads else sklearn_parallel
         try:
             parallel = backend.Parallel(return_as="generator", **options)
         except ValueError:  # "multiprocessing" has neither generators nor cloudpickle
-            parallel, function = backend.Parallel(**options), wrap_non_picklable_objects(function)
-        shipment = _Shipment(function)
-        # joblib limits the BLAS and OpenMP threads of processes, but not of threads.
-        with _at_most(max(1, cpu_count() // count)) if threads else contextlib.nullcontext():
+            parallel = backend.Parallel(**options)
+            function = wrap_non_picklable_objects(function)
+        n_threads = max(1, cpu_count() // count)
+        shipment = _Shipment(function, n_threads)
+        # joblib limits the BLAS threads of processes, but not those of this one.
+        with _at_most(n_threads, "blas") if threads else nullcontext():
             try:
                 yield from parallel(backend.delayed(_work)(shipment, task) for task in tasks)
             finally:

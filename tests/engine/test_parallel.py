@@ -1,6 +1,8 @@
 """Workers, progress and memory."""
 
 import os
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -81,6 +83,25 @@ def test_workers_share_the_cores(threads):
         return max(pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas")
 
     assert max(Workers(2).map(most_threads, range(4), threads=threads)) <= max(1, cpu_count() // 2)
+
+
+def test_the_openmp_limit_reaches_worker_threads():
+    """A new thread starts with the limit from the environment, so this needs a new process."""
+    script = """
+from joblib import cpu_count
+from threadpoolctl import threadpool_info, threadpool_limits
+from permimp._utils.workers import Workers
+
+def most_threads(_):
+    return max(pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "openmp")
+
+for limit in (1, 64):
+    with threadpool_limits(limit):
+        found = set(Workers(2).map(most_threads, range(4), threads=True))
+    assert found == {min(limit, max(1, cpu_count() // 2))}, found
+"""
+    environment = os.environ | {"OMP_NUM_THREADS": "99"}
+    assert subprocess.run([sys.executable, "-c", script], env=environment).returncode == 0
 
 
 @pytest.mark.parametrize("n_jobs", [1, 2])
