@@ -106,19 +106,19 @@ class DocumentTable(Table):
         raise ValueError("X has one dimension")
 
 
-def as_table(X: Any) -> Table:
-    """Wrap X without copying it."""
+def as_table(X: Any, name: str = "X") -> Table:
+    """Wrap X without copying it. ``name`` is that of the argument, for the errors."""
     if sparse.issparse(X):
         return SparseTable(X)
     if is_tensor(X) and X.ndim > 0:
         return TensorTable(X)
     if is_pandas_dataframe(X):
-        _check_labels(list(X.columns))
+        _check_labels(list(X.columns), name)
         return PandasTable(X)
-    _check_labels(getattr(X, "column_names", []))
+    _check_labels(getattr(X, "column_names", []), name)
     wrapped = _wrapped(X)
     if isinstance(wrapped, nw.LazyFrame):
-        raise TypeError(f"X is a lazy frame ({type(X).__name__}); pass X.collect() instead.")
+        raise TypeError(f"{name} is a lazy frame ({type(X).__name__}); pass {name}.collect().")
     if isinstance(wrapped, nw.DataFrame):
         return FrameTable(X)
     if isinstance(wrapped, nw.Series):
@@ -131,7 +131,8 @@ def as_table(X: Any) -> Table:
     array = X if np.ma.isMaskedArray(X) else np.asarray(X)
     if array.ndim == 0:
         raise TypeError(
-            f"X must be an array, a data frame, a sparse matrix or a list; got {type(X).__name__}."
+            f"{name} must be an array, a data frame, a sparse matrix or a list; "
+            f"got {type(X).__name__}."
         )
     return DocumentTable(array) if array.ndim == 1 else ArrayTable(array)
 
@@ -143,10 +144,10 @@ def _holds_documents(rows: Sequence[Any]) -> bool:
     return len(lengths) != 1 or None in lengths
 
 
-def _check_labels(labels: list[Any]) -> None:
-    repeated = [name for name, count in Counter(map(str, labels)).items() if count > 1]
+def _check_labels(labels: list[Any], name: str) -> None:
+    repeated = [label for label, count in Counter(map(str, labels)).items() if count > 1]
     if repeated:
-        raise ValueError(f"X has duplicate column names: {listing(repeated)}. Rename them.")
+        raise ValueError(f"{name} has duplicate column names: {listing(repeated)}. Rename them.")
 
 
 @dataclass(frozen=True)

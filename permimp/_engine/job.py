@@ -21,6 +21,7 @@ class Job:
     rows: Array | None = None  # of the algorithm's table, if not all of them take part
     evidence: Evidence | None = None  # if standard errors are wanted
     per_row: bool = False
+    sums_per_row: int = 1  # that a tally keeps for each group, such as one for each class
     cure: str = ""  # ends the error if there are too many pairs of row and donor
 
     @property

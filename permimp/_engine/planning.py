@@ -64,7 +64,7 @@ def make_plan(job: Job, n_workers: int) -> Plan:
     repeats_at_once = min(job.n_repeats, _per_chunk(job, repeat_bytes, Share.DONORS))
 
     n_spans = 1 if needs_all_rows else _count_spans(job)
-    sum_bytes = _SUM_BYTES * job.n_rows * (1 + job.per_row) * len(job.tallies)
+    sum_bytes = _SUM_BYTES * job.n_rows * (job.sums_per_row + job.per_row) * len(job.tallies)
     most_groups = _per_chunk(job, max(sum_bytes, held_bytes * repeats_at_once), Share.TASK)
     n_groups = len(job.groups)
     n_chunks = max(_count_chunks(job, n_spans, n_workers), math.ceil(n_groups / most_groups))

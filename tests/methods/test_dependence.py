@@ -37,11 +37,11 @@ class LineWithoutTags:
         return {}
 
     def fit(self, X, y):
-        self.line_ = np.polyfit(X[:, 0], y, 1)
+        self.line_ = np.linalg.lstsq(X, y, rcond=None)[0]
         return self
 
     def predict(self, X):
-        return np.polyval(self.line_, X[:, 0])
+        return X @ self.line_
 
 
 def test_an_estimator_without_tags_is_a_regressor():
