@@ -1,7 +1,12 @@
-"""From scorers, rows and unshuffled outputs to metrics: vectorised if possible, else replayed."""
+"""From scorers, rows and unshuffled outputs to metrics.
+
+A metric is vectorised if the table has a formula for it that agrees with the real scorer. If not,
+it is *replayed*: the real scorer gets the outputs of one shuffle at a time.
+"""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -16,7 +21,10 @@ from permimp._scoring.scorers import Scorer
 from permimp._utils.arrays import Array, Outputs
 from permimp._utils.errors import Declined
 
-TIE_SLACK = 5e-4  # by which a rank metric moves where the model's own rounding splits ties
+TIE_SLACK = 5e-4  # how far a rank metric may move where the model's own rounding splits ties
+_LEAST_SLACK = 1e-7
+_FLOAT32_TOLERANCE = 1e-4  # relative to the score
+_FLOAT64_TOLERANCE = 1e-6
 
 
 def may_be_row_mean(scorer: Scorer) -> bool:
@@ -48,56 +56,52 @@ class Scoring:
         self.opaque = {
             _key(scorer): partial(self._call, scorer) for scorer in scorers if not scorer.recipe
         }
-        self._entries: dict[str, list[str]] = {}  # of the scorers that return a dict
+        self._dict_keys: dict[str, list[str]] = {}  # for each scorer that returns a dict
 
     @property
     def returns_dict(self) -> bool:
-        return bool(self._entries)
+        return bool(self._dict_keys)
 
     @property
     def ranks(self) -> bool:
         """Tell whether a metric may depend on the order of the outputs."""
         return any(s.facts is None or s.facts.needs == "ranks" for s in self.scorers)
 
-    def _on(self, rows: Array | None) -> Dataset:
-        whole = rows is None or len(rows) == self.data.table.n_rows
-        return self.data if rows is None or whole else self.data.take(rows, table=self.data.table)
+    def _data_of(self, rows: Array | None) -> Dataset:
+        if rows is None or len(rows) == self.data.table.n_rows:
+            return self.data
+        return self.data.take(rows, table=self.data.table)
 
     def _call(self, scorer: Scorer, X: Any, rows: Array) -> Array:
-        value = apply(scorer, self.model.given, X, self._on(rows))
+        value = apply(scorer, self.model.given, X, self._data_of(rows))
         if not isinstance(value, Mapping):
             return np.array([as_score(value, scorer)])
-        names = self._entries.setdefault(scorer.name, list(value))
+        names = self._dict_keys.setdefault(scorer.name, list(value))
         return np.array([as_score(value[name], scorer) for name in names])
 
     def bind(
-        self,
-        outputs: Outputs,
-        rows: Array | None = None,
-        own: Outputs | None = None,
+        self, outputs: Outputs, rows: Array | None = None, own: Outputs | None = None
     ) -> list[Metric]:
         """Return the metrics on some or all rows, given the outputs there.
 
-        If those are not the model's ``own``, and the real scorer tells the two apart, it declines.
+        This raises ``Declined`` if the model's ``own`` outputs get another score than these.
         """
-        data, metrics = self._on(rows), []
+        data = self._data_of(rows)
+        metrics = []
         for scorer in self.scorers:
             if scorer.recipe is not None:
                 metrics.append(self._bind(scorer, data, outputs, own))
-                continue
-            key = _key(scorer)
-            for k, name in enumerate(self._entries.get(scorer.name, [scorer.name])):
-                pick = itemgetter((..., k))
-                metrics.append(Metric(name, key, np.asarray, pick, outputs[key], opaque=True))
+            else:
+                metrics += self._bind_opaque(scorer, outputs)
         return metrics
 
     def bind_unshuffled(self) -> list[Metric]:
         """Call the model once for each output, and return the metrics."""
-        table, rows = self.data.table, np.arange(self.data.table.n_rows)
+        table = self.data.table
+        rows = np.arange(table.n_rows)
         outputs = {method: self.model.call(method, table.rows()) for method in self.methods}
-        return self.bind(
-            outputs | {key: call(table.rows(), rows) for key, call in self.opaque.items()}
-        )
+        outputs |= {key: call(table.rows(), rows) for key, call in self.opaque.items()}
+        return self.bind(outputs)
 
     def replayed_score(self, scorer: Scorer, outputs: Outputs) -> float:
         """Return what the real scorer makes of the outputs on all rows, or NaN if it refuses."""
@@ -113,67 +117,118 @@ class Scoring:
     def _wanted(self, scorer: Scorer, outputs: Array) -> str:
         """Name the response into which to turn the outputs."""
         response = scorer.response(self.model)
-        plain = isinstance(self.model, Function) and response == "predict"
-        return "labels" if plain and _wants_labels(scorer, outputs, self.data) else response
+        from_function = isinstance(self.model, Function) and response == "predict"
+        if from_function and _wants_labels(scorer, outputs, self.data):
+            return "labels"
+        return response
+
+    def _bind_opaque(self, scorer: Scorer, outputs: Outputs) -> list[Metric]:
+        key = _key(scorer)
+        return [
+            Metric(
+                name=name,
+                method=key,
+                prepare=np.asarray,
+                scores=itemgetter((..., k)),
+                outputs=outputs[key],
+                opaque=True,
+            )
+            for k, name in enumerate(self._dict_keys.get(scorer.name, [scorer.name]))
+        ]
 
     def _bind(
         self, scorer: Scorer, data: Dataset, all_outputs: Outputs, own: Outputs | None
     ) -> Metric:
-        model, recipe = self.model, scorer.recipe
+        model = self.model
         response = scorer.response(model)
         method = model.method_for(response)
         assert method is not None
-        assert recipe is not None
         outputs = all_outputs[method]
         wanted = self._wanted(scorer, outputs)
         if wanted != "predict" or model.is_classifier:
             model.find_classes(wanted, outputs)
         responses = model.respond(wanted, outputs)
-        row_shape, width = outputs.shape[1:], responses[:1].size
+        row_shape = outputs.shape[1:]
+        width = responses[:1].size
+        converts = responses is not outputs
 
         def prepare(block: Array) -> Array:
-            lead = block.shape[: block.ndim - len(row_shape)]
-            if responses is not outputs:
+            leading_shape = block.shape[: block.ndim - len(row_shape)]
+            if converts:
                 block = model.respond(wanted, block.reshape(-1, *row_shape))
-            return block.reshape(*lead, width)
+            return block.reshape(*leading_shape, width)
 
-        def metric(scores: Scores, outputs: Array = outputs) -> Metric:
-            best, title, is_loss = scorer.best, scorer.title, scorer.is_loss
-            return Metric(
-                scorer.name, method, prepare, scores, outputs, best, False, title, is_loss
-            )
-
+        make_metric = partial(
+            Metric,
+            name=scorer.name,
+            method=method,
+            prepare=prepare,
+            best=scorer.best,
+            title=scorer.title,
+            is_loss=scorer.is_loss,
+        )
         replayed = replay(scorer, model, response, data, responses.shape)
         expected = None
         # The scorer's own errors come from here.
         with suppress(ValueError) if self._is_batch else nullcontext():
-            expected = metric(replayed, outputs=(own or all_outputs)[method]).baseline
-        tolerance = 1e-4 if outputs.dtype == np.float32 else 1e-6
-
-        def matches(found: Metric, baseline: float | None, slack: float = 1e-7) -> bool:
-            return baseline is None or np.allclose(found.baseline, baseline, tolerance, slack, True)
+            expected = make_metric(scores=replayed, outputs=(own or all_outputs)[method]).baseline
 
         fast = None
-        build = (facts.row_loss or facts.influence) if (facts := scorer.upright_facts) else None
-        if build is not None and not data.params:
-            with suppress(Declined, TypeError):  # the latter for an option that it lacks
-                fast = metric(build(Target.of(data, model, response, responses), **recipe.options))
-                if matches(fast, expected):
-                    return fast
-        slow = metric(replayed)
-        if own is not None and not matches(slow, expected, TIE_SLACK if self.ranks else 1e-7):
+        with suppress(Declined, TypeError):  # the latter for an option that the formula lacks
+            formula = _vectorise(scorer, data, model, responses)
+            fast = make_metric(scores=formula, outputs=outputs)
+        if fast is not None and not _agrees_on_mistakes(fast, replayed):
+            fast = None
+        if fast is not None and _has_baseline(fast, expected):
+            return fast
+
+        slow = make_metric(scores=replayed, outputs=outputs)
+        slack = TIE_SLACK if self.ranks else _LEAST_SLACK
+        if own is not None and not _has_baseline(slow, expected, slack):
             raise Declined(f"its baseline {scorer.name} differs from that of the model's outputs")
-        return fast if fast is not None and matches(fast, slow.baseline) else slow
+        return fast if fast is not None and _has_baseline(fast, slow.baseline) else slow
 
 
 def _key(scorer: Scorer) -> str:
     return f"scorer {scorer.name}"
 
 
+def _vectorise(scorer: Scorer, data: Dataset, model: Model, responses: Array) -> Scores:
+    facts = scorer.upright_facts
+    build = None if facts is None else facts.row_loss or facts.influence
+    if build is None or scorer.recipe is None:
+        raise Declined("the table has no formula for it")
+    if data.params.keys() - {"groups"}:
+        raise Declined("the formula takes no metadata")
+    target = Target.of(data, model, scorer.response(model), responses)
+    return build(target, **scorer.recipe.options)
+
+
+def _has_baseline(metric: Metric, expected: float | None, slack: float = _LEAST_SLACK) -> bool:
+    if expected is None:
+        return True
+    is_float32 = metric.outputs.dtype == np.float32
+    tolerance = _FLOAT32_TOLERANCE if is_float32 else _FLOAT64_TOLERANCE
+    return np.allclose(metric.baseline, expected, rtol=tolerance, atol=slack, equal_nan=True)
+
+
+def _agrees_on_mistakes(fast: Metric, replayed: Scores) -> bool:
+    """All formulas agree on a perfect fit. For one, compare them with half of the rows mixed up."""
+    if fast.best is None or not _has_baseline(fast, fast.best):
+        return True
+    rows = np.arange(len(fast.outputs))
+    rows[::2] = np.random.RandomState(0).permutation(rows[::2])
+    mixed = replace(fast, outputs=fast.outputs[rows])
+    try:
+        return _has_baseline(mixed, replace(mixed, scores=replayed).baseline)
+    except ValueError:  # the real scorer refuses these rows
+        return True
+
+
 def _wants_labels(scorer: Scorer, outputs: Array, data: Dataset) -> bool:
     """Tell whether a function gave probabilities to a metric that counts predicted classes."""
-    counts = scorer.facts is not None and scorer.facts.needs == "labels"
-    if not counts or outputs.dtype.kind != "f" or as_array(data.y).size != len(outputs):
+    counts_labels = scorer.facts is not None and scorer.facts.needs == "labels"
+    if not counts_labels or outputs.dtype.kind != "f" or as_array(data.y).size != len(outputs):
         return False
-    fractions = bool(((outputs > 0) & (outputs < 1)).any())
-    return fractions and outputs.min() >= 0 and outputs.max() <= 1
+    has_fractions = bool(((outputs > 0) & (outputs < 1)).any())
+    return has_fractions and outputs.min() >= 0 and outputs.max() <= 1

@@ -1,5 +1,6 @@
 """The default scorer: a metric that does what the estimator's own ``score`` does."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,19 +8,22 @@ from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.metrics import d2_tweedie_score, get_scorer_names, make_scorer, r2_score
 
 from permimp._data import Dataset, take_rows
-from permimp._models.kinds import kind_of
+from permimp._models.kinds import prediction_class, prediction_kind
 from permimp._models.model import Function, Model
 from permimp._models.wrappers import is_search, score_owner, unwrap
-from permimp._scoring.scorers import Scorer, as_scorer
+from permimp._scoring.metrics.survival import concordance_index
+from permimp._scoring.scorers import Scorer, as_scorer, groups_parameter
 from permimp._utils.errors import listing
 
-_ACCURATE = {
+_SCORED_BY_ACCURACY = {
     "catboost.CatBoostClassifier",
     "sklearn.KNeighborsClassifier",
     "sklearn.MultiOutputClassifier",
     "sklearn.RadiusNeighborsClassifier",
 }
 _TWEEDIE_POWERS = {"sklearn.PoissonRegressor": 1, "sklearn.GammaRegressor": 2}
+_RANKERS = {"lightgbm.LGBMRanker", "xgboost.XGBRanker", "catboost.CatBoostRanker"}
+_SURVIVAL_SCORES = {"sksurv.SurvivalAnalysisMixin.score", "sksurv.IPCRidge.score"}
 _COMPARED_ROWS = 128
 
 
@@ -27,28 +31,67 @@ def call_score(estimator: Any, X: Any, y: Any, **params: Any) -> Any:
     return estimator.score(X, y, **params)
 
 
-def own_scorer(model: Model, data: Dataset | None) -> Scorer:
-    """Without ``data``, the model is not fitted yet and a guess goes unchecked."""
+def own_scorer(model: Model, data: Dataset, fitted: bool = True) -> Scorer:
+    """Return the scorer for ``scoring=None``. A guess is checked only if the model is fitted."""
+    owner = score_owner(model.given)
+    if _is_ranker_without_score(owner, data):
+        return as_scorer("ndcg")
     if isinstance(model, Function) or not hasattr(model.given, "score"):
         raise TypeError(
             f"{type(model.given).__name__} has no score method, so scoring is needed: "
             'for example scoring="r2", scoring="roc_auc", or '
             "scoring=lambda model, X, y: -model.predict(X).std()."
         )
-    owner, opaque = score_owner(model.given), Scorer("score", call_score)
+    takes_groups = groups_parameter(model.given.score) is not None
+    opaque = Scorer("score", call_score, takes_groups=takes_groups)
     if is_search(owner):
         return _scorer_of_search(owner, outermost=unwrap(owner) is model.core) or opaque
-    method = getattr(getattr(owner, "score", None), "__func__", None)
-    if method in (ClassifierMixin.score, RegressorMixin.score):
-        return as_scorer("accuracy" if method is ClassifierMixin.score else "r2")
+    if _score_function(owner) is ClassifierMixin.score:
+        return as_scorer("accuracy")
+    if _score_function(owner) is RegressorMixin.score:
+        return as_scorer("r2")
     guess = _guess(owner)
-    trusted = guess is not None and (data is None or _agrees(guess, model.given, data))
-    return guess if guess is not None and trusted else opaque
+    if guess is None or (fitted and not _agrees(guess, model.given, data)):
+        return opaque
+    return guess
+
+
+def _score_function(estimator: Any) -> Any:
+    """Return the function behind the ``score`` method, or None if there is no such method."""
+    return getattr(getattr(estimator, "score", None), "__func__", None)
+
+
+def _full_name(definition: Any) -> str:
+    """Name a class or a function as ``package.name``."""
+    package = (getattr(definition, "__module__", None) or "").partition(".")[0]
+    return f"{package}.{getattr(definition, '__qualname__', '')}"
+
+
+def _is_ranker_without_score(estimator: Any, data: Dataset) -> bool:
+    """LightGBM's ranker has no ``score``, and the other two need more than X and y for theirs."""
+    for base in type(estimator).__mro__:
+        if _full_name(base) in _RANKERS:
+            has_own_score = hasattr(estimator, "score") and (
+                _score_function(estimator) is not getattr(base, "score", False)
+            )
+            finds_queries = base.__name__ == "XGBRanker" and "qid" in data.names
+            return not (has_own_score or finds_queries)
+    return False
 
 
 def _guess(estimator: Any) -> Scorer | None:
-    kind = kind_of(estimator)
-    if kind in _ACCURATE:
+    """Return the metric that a library's own ``score`` method is known to use."""
+    score = _score_function(estimator)
+    if _full_name(score) in _SURVIVAL_SCORES:
+        predicts_time = not getattr(estimator, "_predict_risk_score", True)
+        return as_scorer(make_scorer(concordance_index, predicts_time=predicts_time))
+    base = prediction_class(estimator)
+    is_replaced = "score" in getattr(estimator, "__dict__", {})
+    if is_replaced or score is not getattr(base, "score", None):
+        return None
+
+    kind = prediction_kind(estimator)
+    if kind in _SCORED_BY_ACCURACY:
         return as_scorer("accuracy")
     if kind in _TWEEDIE_POWERS or kind == "sklearn.TweedieRegressor":
         power = _TWEEDIE_POWERS.get(kind) or estimator.power
@@ -70,12 +113,15 @@ def _r2_of_the_mean(y: Any, mean_and_variance: Any, sample_weight: Any = None) -
 
 
 def _agrees(scorer: Scorer, estimator: Any, data: Dataset) -> bool:
-    """Half of the rows get the wrong targets, since all formulas agree on a perfect fit."""
+    """Compare a scorer with the estimator's ``score`` on some rows.
+
+    Every second row gets another row's target, since all metrics agree on a perfect fit.
+    """
     n_rows = data.table.n_rows
     rows = np.linspace(0, n_rows - 1, min(n_rows, _COMPARED_ROWS)).astype(int)
-    owners = np.where(np.arange(len(rows)) % 2, rows, rows[::-1])
+    target_rows = np.where(np.arange(len(rows)) % 2, rows, rows[::-1])
     try:
-        y = take_rows(data.y, owners)
+        y = take_rows(data.y, target_rows)
         expected = estimator.score(data.table.rows(rows), y)
     except Exception:  # such as for a class that is not in these rows
         return True
@@ -87,6 +133,7 @@ def _agrees(scorer: Scorer, estimator: Any, data: Dataset) -> bool:
 
 
 def _scorer_of_search(search: Any, outermost: bool) -> Scorer | None:
+    """Return the search's own scorer, or None if only its ``score`` method can apply that."""
     if isinstance(search.scorer_, dict):
         if not isinstance(search.refit, str):
             raise ValueError(
@@ -98,7 +145,11 @@ def _scorer_of_search(search: Any, outermost: bool) -> Scorer | None:
         scorer = as_scorer(search.scoring)
     if scorer.recipe is not None:
         return scorer
-    if not outermost or (search.multimetric_ and not isinstance(search.scorer_, dict)):
+    returns_dict = search.multimetric_ and not isinstance(search.scorer_, dict)
+    if not outermost or returns_dict:
         return None
-    function, best = scorer.function, search.best_estimator_
-    return Scorer(scorer.name, lambda _, X, y, **params: function(best, X, y, **params))
+
+    def score_best_model(_: Any, X: Any, y: Any, **params: Any) -> Any:
+        return scorer.function(search.best_estimator_, X, y, **params)
+
+    return replace(scorer, function=score_best_model)

@@ -37,14 +37,18 @@ class EchoEstimator:
 
 def apply(scorer: Scorer, estimator: Any, X: Any, data: Dataset) -> Any:
     """Call a scorer with the targets and the metadata of ``data``."""
-    weights = {} if data.weights is None else {"sample_weight": data.weights}
-    return scorer.function(estimator, X, data.y, **weights, **data.params)
+    params: dict[str, Any] = {}
+    if data.weights is not None:
+        params["sample_weight"] = data.weights
+    if scorer.takes_groups and data.labels is not None:
+        params["groups"] = data.labels.values
+    return scorer.function(estimator, X, data.y, **params | data.params)
 
 
 def replay(
     scorer: Scorer, model: Model, response: str, data: Dataset, shape: tuple[int, ...]
 ) -> Callable[[Array], Array]:
-    """Return a function that scores trials one by one. ``shape`` is that of one's responses."""
+    """Return a function that scores trials one by one. Each has responses of this shape."""
     echo = EchoEstimator(model, response)
     return lambda trials: np.array(
         [as_score(apply(scorer, echo, trial.reshape(shape), data), scorer) for trial in trials]

@@ -1,10 +1,11 @@
 """One scorer: its metric, and what it asks of the model."""
 
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +13,24 @@ from sklearn.metrics import get_scorer, get_scorer_names, make_scorer
 
 from permimp._models.kinds import kind_of
 from permimp._models.model import Model
-from permimp._scoring.metrics.table import METRICS, MetricFacts
+from permimp._scoring.metrics.queries import mean_ndcg
+from permimp._scoring.metrics.table import MetricFacts, facts_of
 from permimp._utils.errors import listing
 
-_MILD_OPTIONS = {"average", "labels", "multi_class", "multioutput", "pos_label", "zero_division"}
+# With these options, a metric keeps its plain name.
+_MILD_OPTIONS = {
+    "alpha",
+    "average",
+    "labels",
+    "multi_class",
+    "multioutput",
+    "pos_label",
+    "power",
+    "predicts_time",
+    "zero_division",
+}
+_NDCG = re.compile(r"ndcg(?:@([1-9][0-9]*))?")
+_NAMES_OF_Y = ("y_true", "y", "labels_true", "actual")
 
 
 class Recipe(NamedTuple):
@@ -26,6 +41,15 @@ class Recipe(NamedTuple):
     sign: int
     responses: tuple[str, ...]
 
+    def make(self, **more_options: Any) -> Callable[..., float]:
+        """Return scikit-learn's scorer. The recipe's own options come first."""
+        return make_scorer(
+            self.metric,
+            response_method=self.responses,
+            greater_is_better=self.sign > 0,
+            **more_options | self.options,
+        )
+
 
 @dataclass(frozen=True)
 class Scorer:
@@ -34,6 +58,7 @@ class Scorer:
     name: str
     function: Callable[..., Any]
     recipe: Recipe | None = None
+    takes_groups: bool = False  # the function takes the rows' labels as ``groups``
 
     def response(self, model: Model) -> str:
         """Return the first response that this scorer takes and the model gives."""
@@ -48,26 +73,23 @@ class Scorer:
 
     def for_classes(self, classes: Any) -> "Scorer":
         """Name the classes to a metric of probabilities, for rows that lack one of them."""
-        recipe, facts = self.recipe, self.facts
-        if recipe is None or facts is None or not isinstance(classes, np.ndarray):
+        if self.recipe is None or self.facts is None or not isinstance(classes, np.ndarray):
             return self
-        if facts.needs != "probabilities" or not accepts(recipe.metric, "labels"):
+        if self.facts.needs != "probabilities" or not accepts(self.recipe.metric, "labels"):
             return self
-        options = {"labels": classes} | recipe.options
-        named = make_scorer(
-            recipe.metric,
-            response_method=recipe.responses,
-            greater_is_better=not self.is_loss,
-            **options,
-        )
-        return as_scorer(named, self.name)
+        return as_scorer(self.recipe.make(labels=classes), self.name)
+
+    def for_model(self, model: Model) -> "Scorer":
+        """Let a classifier rank by its probabilities, since its labels are nearly all tied."""
+        if self.recipe is None or self.recipe.metric is not mean_ndcg or not model.is_classifier:
+            return self
+        recipe = self.recipe._replace(responses=("predict_proba", "decision_function", "predict"))
+        return as_scorer(recipe.make(), self.name)
 
     @property
     def facts(self) -> MetricFacts | None:
-        """The line of the table, if the metric is one of scikit-learn's own."""
-        metric = self.recipe and self.recipe.metric
-        theirs = (getattr(metric, "__module__", None) or "").startswith("sklearn.metrics.")
-        return METRICS.get(getattr(metric, "__name__", "")) if theirs else None
+        """What is known of the metric, if it is in the table."""
+        return None if self.recipe is None else facts_of(self.recipe.metric)
 
     @property
     def is_loss(self) -> bool:
@@ -75,7 +97,7 @@ class Scorer:
 
     @property
     def upright_facts(self) -> MetricFacts | None:
-        """The same, unless the scorer turns the metric upside down."""
+        """The same as ``facts``, but None if ``greater_is_better`` was set the wrong way."""
         facts = self.facts
         return facts if facts is not None and facts.is_loss == self.is_loss else None
 
@@ -84,43 +106,57 @@ class Scorer:
         """The score of a perfect model, where it is known."""
         if self.is_loss:
             return 0.0
-        return (
-            None
-            if self.upright_facts is None or self.upright_facts.best is None
-            else float(self.upright_facts.best)
-        )
+        facts = self.upright_facts
+        return None if facts is None or facts.best is None else float(facts.best)
 
     @property
     def title(self) -> str:
         """The plain name of the metric, unless an option makes it another one."""
-        if (
-            self.upright_facts is None
-            or self.recipe is None
-            or self.recipe.options.keys() - _MILD_OPTIONS
-        ):
+        facts = self.upright_facts
+        if facts is None or self.recipe is None:
             return ""
-        average = self.recipe.options.get("average")
-        return self.upright_facts.title + ("" if average in (None, "binary") else f" ({average})")
+        options = self.recipe.options
+        if self.recipe.metric is mean_ndcg and "k" in options:
+            return f"{facts.title}@{options['k']}"
+        if options.keys() - _MILD_OPTIONS:
+            return ""
+        average = options.get("average")
+        return facts.title if average in (None, "binary") else f"{facts.title} ({average})"
 
 
 def accepts(function: Callable[..., Any], name: str = "sample_weight") -> bool:
+    """Tell whether a function has this parameter, or ``**kwargs``."""
     parameters = inspect.signature(function).parameters
     return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
+def groups_parameter(function: Callable[..., Any]) -> inspect.Parameter | None:
+    """Return the parameter named ``groups``, unless a value of the caller's own fills it."""
+    try:
+        parameter = inspect.signature(function).parameters.get("groups")
+    except (TypeError, ValueError):  # it has no signature to read
+        return None
+    is_filled = isinstance(function, partial) and "groups" in function.keywords
+    return None if is_filled else parameter
+
+
 @cache
 def _named(scoring: str) -> Callable[..., Any]:
+    if ndcg := _NDCG.fullmatch(scoring):
+        return make_scorer(mean_ndcg, k=int(ndcg[1])) if ndcg[1] else make_scorer(mean_ndcg)
     if scoring not in get_scorer_names():
-        close = get_close_matches(scoring, get_scorer_names())
+        close = get_close_matches(scoring, [*get_scorer_names(), "ndcg", "ndcg@10"])
         raise ValueError(
             f"scoring={scoring!r} is not a known metric. "
             + (f"Did you mean {listing(close)}? " if close else "")
-            + "The valid values are in sklearn.metrics.get_scorer_names()."
+            + 'The valid values are in sklearn.metrics.get_scorer_names(), and "ndcg" or '
+            '"ndcg@k" for a k of 1 or more.'
         )
     return get_scorer(scoring)
 
 
 def as_scorer(scoring: Any, name: str | None = None) -> Scorer:
+    """Take the name of a metric, or a function of (estimator, X, y)."""
     if isinstance(scoring, str):
         return as_scorer(_named(scoring), name or scoring)
     if not callable(scoring):
@@ -130,13 +166,26 @@ def as_scorer(scoring: Any, name: str | None = None) -> Scorer:
         )
     recipe = _read_recipe(scoring)
     source = recipe.metric if recipe else scoring
-    title = getattr(source, "__name__", type(source).__name__)
-    if recipe is None and _looks_like_a_metric(scoring):
-        raise ValueError(
-            f"scoring={title} looks like a metric(y_true, y_pred), but a scorer takes "
-            f"(estimator, X, y). Pass sklearn.metrics.make_scorer({title})."
-        )
-    return Scorer(name or ("neg_" if recipe and recipe.sign < 0 else "") + title, scoring, recipe)
+    own_name = getattr(source, "__name__", type(source).__name__)
+    takes_groups = groups_parameter(source) is not None
+    if recipe is None:
+        if _looks_like_a_metric(scoring):
+            raise ValueError(
+                f"scoring={own_name} looks like a metric(y_true, y_pred), but a scorer takes "
+                f"(estimator, X, y). Pass sklearn.metrics.make_scorer({own_name})."
+            )
+        return Scorer(name or own_name, scoring, takes_groups=takes_groups)
+
+    name = name or (f"neg_{own_name}" if recipe.sign < 0 else own_name)
+    if takes_groups and "groups" not in recipe.options:
+        return Scorer(name, partial(_score_with_groups, recipe), recipe, takes_groups=True)
+    return Scorer(name, scoring, recipe)
+
+
+def _score_with_groups(recipe: Recipe, estimator: Any, X: Any, y: Any, **params: Any) -> float:
+    """Make the labels an option, since a scorer takes them itself only with routing on."""
+    labels = {"groups": params.pop("groups")} if "groups" in params else {}
+    return recipe.make(**labels)(estimator, X, y, **params)
 
 
 def _read_recipe(scorer: Any) -> Recipe | None:
@@ -159,4 +208,4 @@ def _looks_like_a_metric(function: Callable[..., Any]) -> bool:
         return True
     except ValueError:  # it has no signature to read
         return False
-    return next(iter(signature.parameters)) in ("y_true", "y", "labels_true", "actual")
+    return next(iter(signature.parameters)) in _NAMES_OF_Y

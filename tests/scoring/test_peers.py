@@ -99,7 +99,7 @@ def test_common_metrics_are_vectorised(task, model, scoring, monkeypatch):
     monkeypatch.setattr(binding, "replay", counted)
     X, y = make_data(task)
     permutation_importance(model.fit(X, y), X, y, scoring=scoring, sample_weight=X[:, 2] ** 2)
-    assert calls == [1] * len(scoring)  # only the check of each baseline
+    assert calls == [1, 1] * len(scoring)  # only the checks of each baseline and of one shuffle
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ class Target:
     classes: Any
     response: str
     width: int  # of the response, for one row
+    queries: Array | None = None  # the number of each row's label in ``groups``
 
     @classmethod
     def of(cls, data: Dataset, model: Model, response: str, responses: Array) -> "Target":
@@ -30,11 +31,18 @@ class Target:
         y = as_array(data.y).reshape(len(responses), -1)
         if y.dtype == object and not isinstance(y.flat[0], str):
             y = np.array(y.tolist())  # numbers or booleans from a nullable column
-        ones = np.broadcast_to(1.0, len(y))  # which take no memory
-        weights = ones if data.weights is None else data.weights / data.weights.mean()
-        return cls(y, weights, model.classes, response, responses[:1].size)
+        ones = np.broadcast_to(1.0, len(y))  # these take no memory
+        return cls(
+            y=y,
+            weights=ones if data.weights is None else data.weights / data.weights.mean(),
+            classes=model.classes,
+            response=response,
+            width=responses[:1].size,
+            queries=None if data.labels is None else data.labels.codes,
+        )
 
     def need(self, response: str, width: int | None = None) -> None:
+        """Decline unless the model gives this response, by default with a value for each target."""
         if self.response != response or self.width != (width or self.y.shape[1]):
             raise Declined(f"it needs {response}")
 
@@ -67,8 +75,8 @@ class RowLoss:
     best: float = 0.0
     mass: Array | None = None  # by default, the weights
     square: tuple[Array, float] | None = None  # (y, c), if the loss is c * (response - y) ** 2
-    form: str = "smooth"  # or "labels" if it counts them, or "kinked"
-    standalone: bool = True  # a row's loss and weight owe nothing to the other rows
+    form: str = "smooth"  # "labels" if it counts wrong labels, or "kinked" if it has a corner
+    standalone: bool = True  # a row's loss and weight do not depend on the other rows
 
     def __call__(self, responses: Array) -> Array:
         return self.best - (self.loss(responses, slice(None)) * self.weights).mean(axis=-1)
@@ -77,10 +85,13 @@ class RowLoss:
 class Statistic(ABC):
     """A score that needs all the rows at once, and can tell each row's influence on it.
 
-    That is the slope of the score in the logarithm of the row's weight, times the number of rows.
+    If a row's weight grows by 1%, the score grows by 1% of the row's influence over the number of
+    rows. So influence values sum to 0, and vary as the rows' scores do where the score is a mean.
     """
 
     class_sizes: Array = np.arange(0)  # the rows in each class, if the score compares classes
+    n_events: int | None = None  # if the score compares survival times
+    by_query = False  # the score is a mean over the labels in ``groups``, and not over rows
 
     @abstractmethod
     def evaluate(self, responses: Array, influence: bool) -> tuple[Array, Array | None]:
@@ -93,7 +104,7 @@ class Statistic(ABC):
 Scores = Callable[[Array], Array]  # from (trials, rows, width) to (trials,)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Metric:
     """Scores the outputs of one of the model's methods, for many trials at once."""
 
@@ -126,6 +137,14 @@ class Metric:
     @property
     def class_sizes(self) -> Array:
         return self.scores.class_sizes if isinstance(self.scores, Statistic) else np.arange(0)
+
+    @property
+    def n_events(self) -> int | None:
+        return self.scores.n_events if isinstance(self.scores, Statistic) else None
+
+    @property
+    def by_query(self) -> bool:
+        return isinstance(self.scores, Statistic) and self.scores.by_query
 
     def row_influence(self) -> Array:
         """Return each row's influence on the baseline, as ``Statistic`` defines it."""

@@ -6,36 +6,36 @@ from permimp._utils.arrays import Array
 
 
 class Sorted:
-    """Each trial's rows, from the highest of ``sign * scores``. Arrays are trials × rows."""
+    """Each trial's rows, from the highest of ``sign * scores``. Arrays are trials × rows.
+
+    A *run* is a stretch of rows with equal scores.
+    """
 
     def __init__(self, scores: Array, sign: int = 1) -> None:
         keys = np.multiply(scores, -sign, dtype=float, order="C")
         self.finite = np.isfinite(keys).all(axis=1)
         keys[~self.finite] = 0
-        starts = np.arange(0, keys.size, keys.shape[1])[:, None]
-        self._order = _rough_order(keys)
-        self._places = self._order + starts
-        ranked = keys.take(self._places)
-        self._run: Array | None = None  # of tied rows, that each place is in
-        if (ranked[:, 1:] > ranked[:, :-1]).all():
-            return
-        for trial in np.flatnonzero((ranked[:, 1:] < ranked[:, :-1]).any(axis=1)):
-            mend = np.argsort(ranked[trial], kind="stable")  # quick, on what is nearly in order
-            for array in (self._order, self._places, ranked):
-                array[trial] = array[trial, mend]
-        begins = np.ones(keys.shape, dtype=bool)
-        np.not_equal(ranked[:, 1:], ranked[:, :-1], out=begins[:, 1:])
-        self._first = np.flatnonzero(begins)
-        self._last = np.append(self._first[1:], keys.size) - 1
-        self._run = np.cumsum(begins).reshape(keys.shape) - 1
+        self._order = np.argsort(keys, axis=1)
+        trial_starts = np.arange(0, keys.size, keys.shape[1])
+        self._flat_order = self._order + trial_starts[:, None]
+
+        ranked = keys.take(self._flat_order)
+        starts_run = np.ones(keys.shape, dtype=bool)
+        np.not_equal(ranked[:, 1:], ranked[:, :-1], out=starts_run[:, 1:])
+        self._run: Array | None = None  # the run of each place, unless there are no ties
+        if not starts_run.all():
+            self._first = np.flatnonzero(starts_run)
+            self._last = np.append(self._first[1:], keys.size) - 1
+            self._run = np.cumsum(starts_run).reshape(keys.shape) - 1
 
     def take(self, values: Array) -> Array:
         """Put one value for each row in the order of each trial."""
         return values.take(self._order)
 
     def unsort(self, values: Array) -> Array:
+        """Put values from the order of each trial back in the order of the rows."""
         restored = np.empty(values.shape)
-        restored.ravel()[self._places.ravel()] = values.ravel()
+        restored.ravel()[self._flat_order.ravel()] = values.ravel()
         return restored
 
     def down_to(self, values: Array) -> Array:
@@ -58,16 +58,9 @@ class Sorted:
         before = sums.take(self._first) - values.take(self._first)
         return (sums.take(self._last) + before).take(self._run)
 
-
-def _rough_order(keys: Array) -> Array:
-    """Order by all but the last bits, which carry the positions: sort is faster than argsort."""
-    mask = (1 << keys.shape[1].bit_length()) - 1
-    bits = keys.view(np.int64)
-    packed = bits >> 63
-    packed &= np.iinfo(np.int64).max
-    packed ^= bits  # negative floats are now in the order of integers too
-    packed &= ~mask
-    packed |= np.arange(keys.shape[1])
-    packed.sort(axis=1)
-    packed &= mask
-    return packed
+    def mean_over_ties(self, values: Array) -> Array:
+        """Average over the rows that are tied with each, itself included."""
+        if self._run is None:
+            return values
+        sums = np.bincount(self._run.ravel(), values.ravel())
+        return (sums / (self._last - self._first + 1)).take(self._run)

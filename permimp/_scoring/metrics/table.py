@@ -1,10 +1,20 @@
-"""What is known of each of scikit-learn's metrics, under the name of its function."""
+"""What is known of each metric, under the name of its function."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from permimp._scoring.metrics import classification, confusion, ranking, regression
+import sklearn.metrics
+
+from permimp._scoring.metrics import (
+    classification,
+    confusion,
+    queries,
+    ranking,
+    regression,
+    survival,
+)
 from permimp._scoring.metrics.metric import Scores
 
 
@@ -65,8 +75,10 @@ METRICS = {
     "mean_gamma_deviance": MetricFacts(
         "gamma deviance", "numbers", 0, regression.mean_gamma_deviance
     ),
-    "mean_tweedie_deviance": MetricFacts("Tweedie deviance", "numbers", 0),
-    "mean_pinball_loss": MetricFacts("pinball loss", "numbers", 0),
+    "mean_tweedie_deviance": MetricFacts(
+        "Tweedie deviance", "numbers", 0, regression.mean_tweedie_deviance
+    ),
+    "mean_pinball_loss": MetricFacts("pinball loss", "numbers", 0, regression.mean_pinball_loss),
     "median_absolute_error": MetricFacts("median absolute error", "numbers", 0),
     "max_error": MetricFacts("maximum error", "numbers", 0),
     # Predicted classes
@@ -108,6 +120,10 @@ METRICS = {
     ),
     "top_k_accuracy_score": MetricFacts("top-k accuracy", "ranks", 1),
     "ndcg_score": MetricFacts("NDCG", "ranks", 1),
+    "mean_ndcg": MetricFacts("NDCG", "ranks", 1, influence=queries.MeanNdcg),
+    "concordance_index": MetricFacts(
+        "concordance index", "ranks", 1, influence=survival.Concordance
+    ),
     "label_ranking_average_precision_score": MetricFacts("label ranking precision", "ranks", 1),
     "label_ranking_loss": MetricFacts("label ranking loss", "ranks", 0),
     # Clusters
@@ -121,3 +137,14 @@ METRICS = {
     "v_measure_score": MetricFacts("V-measure", "clusters", 1),
     "fowlkes_mallows_score": MetricFacts("Fowlkes-Mallows index", "clusters", 1),
 }
+
+# The likelihood ratios have their functions only in the module of ``get_scorer``.
+_MODULES = (sklearn.metrics, inspect.getmodule(sklearn.metrics.get_scorer), queries, survival)
+
+
+def facts_of(metric: Callable[..., float]) -> MetricFacts | None:
+    """Look up the function itself. A wrapper can copy its name, and compute something else."""
+    name = getattr(metric, "__name__", "")
+    if name in METRICS and any(getattr(module, name, None) is metric for module in _MODULES):
+        return METRICS[name]
+    return None
