@@ -97,7 +97,7 @@ def has_categories(model: Any) -> bool:
 def read(model: Any, table: Table) -> Ensemble:
     """Read a model that has only numeric features."""
     if has_categories(model):
-        raise Declined("the model has categories, which cannot be read as plain trees")
+        raise Declined("the model has category statistics, which plain trees cannot hold")
     saved = SavedModel(model)
     columns = find_columns(saved.numbers, table)
     read_values = partial(_read_values, nan_is_low=columns[~saved.nan_is_high])
