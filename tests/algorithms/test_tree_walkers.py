@@ -9,9 +9,10 @@ from numpy.testing import assert_array_equal
 from sklearn import config_context, ensemble
 from sklearn.tree import DecisionTreeRegressor
 
-from permimp._algorithms.trees.algorithm import READERS, _walker_for
+from permimp._algorithms.trees import READERS
 from permimp._algorithms.trees.compiled import Walker
 from permimp._algorithms.trees.format import LEAF, SMALL_TREE, pack
+from permimp._algorithms.trees.walkers import walker_for
 from permimp._data import as_table
 from permimp._models.kinds import kind_of
 
@@ -57,7 +58,7 @@ def assert_walks(trees, shape, owner, n_rows, n_repeats, shared):
             owner[:, None] == g, values[:, donors[g % len(donors), r]], values[:, rows]
         )
         expected[:, g, r] = plain_sums(trees, mixed)
-    for walker in (Walker(trees), _walker_for(trees)):
+    for walker in (Walker(trees), walker_for(trees)):
         own, sums = np.repeat(trees.base[:, None], raw.shape[1], axis=1), np.empty_like(expected)
         for span in (slice(0, 70), slice(70, raw.shape[1])):
             walker.add_own_leaves(values, own, span)

@@ -4,7 +4,7 @@ import importlib
 import os
 import subprocess
 import sys
-from itertools import count
+from dataclasses import replace
 
 import pytest
 from helpers import assert_like_brute, make_data
@@ -12,10 +12,13 @@ from numba.core import config
 from sklearn.ensemble import RandomForestRegressor
 
 from permimp import oob_importance, permutation_importance
-from permimp._algorithms import trees
-from permimp._algorithms.trees import patience
+from permimp._algorithms import OutputRequest, choose
+from permimp._algorithms.trees import algorithm, compile_cost
+from permimp._data import as_table
+from permimp._models.model import Model
 from permimp._utils import compiler_state
 from permimp._utils.compiler_state import compiler_problem, is_ready
+from permimp._utils.errors import Declined
 
 SOURCE = """
 from permimp._utils.compiler import compiled
@@ -45,8 +48,7 @@ def fresh_import(request, tmp_path, monkeypatch):
 
 @pytest.fixture
 def job(monkeypatch):
-    monkeypatch.setattr(patience, "_SMALL_JOB", 2e6)
-    monkeypatch.setattr(patience, "_small_jobs", count())
+    monkeypatch.setattr(compile_cost, "_SMALL_JOB", 2e6)
     X, y = make_data()
     return RandomForestRegressor(3, random_state=0).fit(X, y), X, y
 
@@ -85,11 +87,11 @@ def test_a_change_to_an_imported_function_is_noticed(fresh_import, tmp_path):
 
 
 def test_a_repair_is_noted(job, monkeypatch):
-    def pack(ensemble, pack=trees.pack):
+    def link(ensemble, link=algorithm.link):
         compiler_state.damaged_caches.append("somewhere")
-        return pack(ensemble)
+        return link(ensemble)
 
-    monkeypatch.setattr(trees, "pack", pack)
+    monkeypatch.setattr(algorithm, "link", link)
     assert "somewhere had a damaged file" in assert_like_brute(*job, "trees").notes[0]
 
 
@@ -122,19 +124,20 @@ def test_a_small_job_uses_code_that_is_ready(job):
 
 
 def test_a_small_job_does_not_wait_for_the_code_of_another_shape(job, monkeypatch):
-    monkeypatch.setattr(patience, "is_ready", lambda module, _: module.endswith("symmetric"))
+    monkeypatch.setattr(compile_cost, "is_ready", lambda module, _: module.endswith("symmetric"))
     assert "too small" in permutation_importance(*job).notes[0]
 
 
 def test_the_members_of_a_small_forest_do_not_add_up_to_a_wait(job, monkeypatch):
-    monkeypatch.setattr(patience, "is_ready", lambda *_: False)
-    monkeypatch.setattr(patience, "_MOST_SMALL_JOBS", 1)
+    monkeypatch.setattr(compile_cost, "is_ready", lambda *_: False)
     assert oob_importance(*job).algorithm == "batched"
 
 
-def test_many_small_jobs_are_worth_the_compiler(job, monkeypatch):
-    monkeypatch.setattr(patience, "is_ready", lambda *_: False)
-    monkeypatch.setattr(patience, "_small_jobs", count(patience._MOST_SMALL_JOBS - 1))
-    first, second = permutation_importance(*job), permutation_importance(*job)
-    assert (first.algorithm, second.algorithm) == ("batched", "trees")
-    assert "too small" in first.notes[0]
+def test_the_choice_does_not_depend_on_earlier_calls(job, monkeypatch):
+    monkeypatch.setattr(compile_cost, "is_ready", lambda *_: False)
+    model, X, _ = job
+    small = OutputRequest(Model(model), as_table(X), ["predict"], n_predictions=1000)
+    for _ in range(100):
+        with pytest.raises(Declined, match="too small"):
+            compile_cost.check_compiler(small)
+    assert choose(replace(small, n_predictions=10**6)).name == "trees"

@@ -1,29 +1,39 @@
-"""The one tree format. Readers fill in an ``Ensemble``, and compiled code walks a ``Packed``."""
+"""The one tree format. Readers fill in an ``Ensemble``, and compiled code walks a ``Packed``.
+
+Packing has two steps. ``link`` needs only the model, and ``pack_values`` adds the data.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from permimp._algorithms.heads import Head
+from permimp._algorithms.trees.categories import CategorySplits, pack_sets
+from permimp._algorithms.trees.narrowing import as_float32
 from permimp._data import Table
 from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, items_per_chunk
 
+COLUMN, THRESHOLD, LEFT, RIGHT = range(4)  # the words of a packed split
+SPLIT_WORDS = 4
 LEAF = 1 << 31  # marks a link to a leaf
 SMALL_TREE = 256  # nodes
-SET_BITS = 22
-SET = 0x1FF << SET_BITS  # marks a threshold that stands for a set; as a float32, it is a NaN
+NARROW_LEAF = 16  # values
+
+_EXACT_BITS = 51  # a float64 has 53, which leaves room for differences of sums
+_ROUGH = 1e-9  # a relative rounding above this means that the model computes in float32
+_SAFETY = 4  # a factor on estimates of rounding errors
 
 
 @dataclass(frozen=True)
 class Ensemble:
     """Trees laid end to end, and the data as they see it.
 
-    A row goes left if ``value <= threshold``, or if its value is in the node's set in
-    ``categories``. NaN goes by ``missing_left``. A leaf has a negative ``left``.
+    A row goes left if ``value <= threshold``, or if ``categories`` says so. NaN goes by
+    ``missing_left``. A leaf has a negative ``left``.
     """
 
     values: Array  # rows × columns, as float32 or float64, whichever the library compares
@@ -33,11 +43,11 @@ class Ensemble:
     left: Array  # counted from the tree's root
     right: Array
     missing_left: Array
-    leaf: Array  # nodes × sums that a tree adds to
+    leaf: Array  # leaves, in the order of the nodes, × sums; ``link`` rounds them in place
     base: Array  # the sums before any tree
     head: Head
     first_sum: Array | None = None  # that each tree adds to; by default 0
-    categories: dict[int, Array] = field(default_factory=dict)
+    categories: CategorySplits | None = None
     sources: Array | None = None  # of the columns of ``values`` in X, if they are reordered
     rounding: float = 2.0**-52  # of the model's own arithmetic
     symmetric: bool = False  # each level has one test, nodes go by level, and NaN goes right
@@ -52,7 +62,8 @@ class Linked:
     threshold: Array
     children: Array  # splits × 2: the left link and the right link
     missing_left: Array
-    categories: dict[int, Array]  # by the position of the split
+    categories: CategorySplits | None
+    by_category: Array  # the positions of those splits
     first_split: Array  # of each tree
     sizes: Array  # of the trees, in nodes
     symmetric: bool
@@ -68,11 +79,11 @@ class Linked:
 class Packed:
     """Trees in which a row goes left if ``value <= threshold``, so NaN goes right.
 
-    In a ``coded`` column the values number the categories from 0, and a threshold is ``SET`` plus
-    the position in ``sets`` of a bit set: that of the categories which go left.
+    In a ``coded`` column the values number the categories from 0, and a threshold points into
+    ``sets``. See ``categories.py``.
 
-    A link is 4 × the position of a split, or ``LEAF`` plus the position of a leaf's first value.
-    Leaves are multiples of one power of two, so sums of them are exact in any order.
+    A link is the position of a split's first word, or ``LEAF`` plus the position of a leaf's first
+    value. Leaves are multiples of one power of two, so sums of them are exact in any order.
     """
 
     values: Array  # columns × rows, float32
@@ -85,19 +96,27 @@ class Packed:
     leaf_width: int
     base: Array
     boundary_tolerance: float  # how far the model's own sums may be from these
-    shape: str  # "symmetric", "shallow" if no tree is above SMALL_TREE or has sets, or "any"
+    shape: str  # "symmetric", "shallow" or "any": which walks suit the trees
 
     @cached_property
     def depth(self) -> int:
         """The most splits on any path. One that ``_send_missing_left`` added is not counted."""
-        splits, links, depth = self.splits.reshape(-1, 4), self.roots, 0
+        splits = self.splits.reshape(-1, SPLIT_WORDS)
+        links = self.roots
+        depth = 0
         while len(links := links[links < LEAF]):
-            left, right = splits[links // 4, 2:].T
+            left = splits[links // SPLIT_WORDS, LEFT]
+            right = splits[links // SPLIT_WORDS, RIGHT]
             inner = np.flatnonzero(right < LEAF)
-            added = inner[splits[right[inner] // 4, 3] == left[inner]]
-            right[added] = splits[right[added] // 4, 2]
-            links, depth = np.append(left, right), depth + 1
+            added = inner[splits[right[inner] // SPLIT_WORDS, RIGHT] == left[inner]]
+            right[added] = splits[right[added] // SPLIT_WORDS, LEFT]
+            links = np.append(left, right)
+            depth += 1
         return depth
+
+
+def pack(ensemble: Ensemble) -> Packed:
+    return pack_values(link(ensemble), ensemble.values)
 
 
 def link(ensemble: Ensemble) -> Linked:
@@ -106,10 +125,11 @@ def link(ensemble: Ensemble) -> Linked:
     inner = np.flatnonzero(~is_leaf)
     outer = np.flatnonzero(is_leaf)
     width = ensemble.leaf.shape[1]
-    if max(8 * len(inner), width * len(outer)) >= LEAF:
+    most_splits = 2 * len(inner)  # each may get a child for missing values
+    if max(SPLIT_WORDS * most_splits, width * len(outer)) >= LEAF:
         raise Declined("the trees are too large")
     links = np.empty(len(is_leaf), dtype=np.uint32)
-    links[inner] = np.arange(0, 4 * len(inner), 4, dtype=np.uint32)
+    links[inner] = np.arange(0, SPLIT_WORDS * len(inner), SPLIT_WORDS, dtype=np.uint32)
     links[outer] = np.arange(LEAF, LEAF + width * len(outer), width, dtype=np.uint32)
     starts = np.cumsum(ensemble.sizes) - ensemble.sizes
     first_split = np.searchsorted(inner, starts)
@@ -118,20 +138,23 @@ def link(ensemble: Ensemble) -> Linked:
     children[:, 0] = links[ensemble.left[inner] + root_of]
     children[:, 1] = links[ensemble.right[inner] + root_of]
 
-    by_set = np.searchsorted(inner, [*ensemble.categories])
+    categories = ensemble.categories
+    by_category = np.searchsorted(inner, categories.nodes if categories else inner[:0])
     threshold = ensemble.threshold[inner]
-    threshold[by_set] = 0
+    threshold[by_category] = 0
     if np.isnan(threshold).any():
         raise Declined("a threshold is not a number")
-    first_leaf = np.searchsorted(outer, starts)
-    leaves, base, boundary_tolerance = _on_grid(ensemble, ensemble.leaf[outer], first_leaf)
+    leaf = ensemble.leaf if len(ensemble.leaf) == len(outer) else ensemble.leaf[outer]
+    leaves = np.ascontiguousarray(leaf, dtype=float)
+    base, boundary_tolerance = _round_to_grid(ensemble, leaves, np.searchsorted(outer, starts))
     first_sum = np.zeros(len(starts)) if ensemble.first_sum is None else ensemble.first_sum
     return Linked(
         column=ensemble.column[inner],
         threshold=threshold,
         children=children,
         missing_left=ensemble.missing_left[inner].astype(bool),
-        categories=dict(zip(by_set.tolist(), ensemble.categories.values(), strict=True)),
+        categories=categories,
+        by_category=by_category,
         first_split=first_split,
         sizes=ensemble.sizes,
         symmetric=ensemble.symmetric,
@@ -144,36 +167,39 @@ def link(ensemble: Ensemble) -> Linked:
     )
 
 
-def pack(ensemble: Ensemble) -> Packed:
-    return pack_values(link(ensemble), ensemble.values)
-
-
 def pack_values(trees: Linked, given: Array) -> Packed:
     """Rewrite the values (rows × columns) and the tests together, so that one rule serves all."""
-    by_set = np.array([*trees.categories], dtype=int)
-    coded = np.zeros(given.shape[1], dtype=bool)
-    coded[trees.column[by_set]] = True
-    if len(by_set) and coded[trees.column].sum() > len(by_set):
-        raise Declined("a column is split both by sets and by thresholds")
-    values, threshold = _as_float32(given, trees.column, trees.threshold)
-    splits = np.empty((len(threshold), 4), dtype=np.uint32)
-    splits[:, 0] = trees.column
-    splits[:, 1] = threshold.view(np.uint32)
-    splits[:, 2:] = trees.children
-    sets, splits[by_set, 1] = _code_categories(trees, given, values)
+    values, threshold = as_float32(given, trees.column, trees.threshold)
+    splits = np.empty((len(threshold), SPLIT_WORDS), dtype=np.uint32)
+    splits[:, COLUMN] = trees.column
+    splits[:, THRESHOLD] = threshold.view(np.uint32)
+    splits[:, LEFT] = trees.children[:, 0]
+    splits[:, RIGHT] = trees.children[:, 1]
+
+    sets = None
+    coded = np.zeros(len(values), dtype=bool)
+    if trees.categories is not None:
+        at = trees.by_category
+        coded[trees.column[at]] = True
+        if coded[trees.column].sum() > len(at):
+            raise Declined("a column is split both by categories and by thresholds")
+        sets, splits[at, THRESHOLD] = pack_sets(
+            trees.categories, trees.column[at], trees.missing_left[at], given, values
+        )
     splits, sent = _send_missing_left(splits, values, trees.missing_left)
 
     n_added = np.diff(np.searchsorted(sent, trees.first_split), append=len(sent))
+    are_small = (trees.sizes + n_added).max() <= SMALL_TREE and trees.leaf_width <= NARROW_LEAF
     if trees.symmetric:
         shape = "symmetric"
-    elif (trees.sizes + n_added).max() <= SMALL_TREE and not len(sets):
+    elif are_small and sets is None:
         shape = "shallow"
     else:
         shape = "any"
     return Packed(
         values=values,
         splits=splits.ravel(),
-        sets=sets if len(sets) else None,
+        sets=sets,
         coded=coded,
         leaves=trees.leaves,
         roots=trees.roots,
@@ -185,95 +211,49 @@ def pack_values(trees: Linked, given: Array) -> Packed:
     )
 
 
-def splits_by_column(column: Array, n_columns: int) -> list[Array]:
-    order = np.argsort(column.astype(np.min_scalar_type(n_columns)), kind="stable")
-    return np.split(order, np.cumsum(np.bincount(column, minlength=n_columns))[:-1])
-
-
-def _as_float32(values: Array, column: Array, threshold: Array) -> tuple[Array, Array]:
-    """Return values (transposed) and thresholds in float32 that compare as the given ones do."""
-    with np.errstate(over="ignore"):
-        narrow, rounded = values.T.astype(np.float32, order="C"), threshold.astype(np.float32)
-    if values.dtype == np.float32:  # the largest float32 that is not above the threshold
-        above = np.flatnonzero(rounded > threshold)
-        rounded[above] = np.nextafter(rounded[above], np.float32(-np.inf))
-        return narrow, rounded
-    # Rounding keeps the order, but may make a value equal to a threshold that it was above.
-    for j in np.unique(column[_occurs(rounded, column, narrow)]):
-        own = column == j
-        cuts, rounded[own] = np.unique(threshold[own], return_inverse=True)
-        narrow[j] = np.where(np.isnan(narrow[j]), np.nan, cuts.searchsorted(values[:, j]))
-    return narrow, rounded
-
-
-def _occurs(sought: Array, column: Array, values: Array) -> Array:
-    """Tell whether each number is among its column's values, by bisecting for all at once."""
-    ordered, n_rows = np.sort(values, axis=1).ravel(), values.shape[1]
-    at = column.astype(np.intp) * n_rows
-    while n_rows > 1:
-        half = n_rows // 2
-        at += half * (ordered[at + half] <= sought)
-        n_rows -= half
-    return ordered[at] == sought
-
-
-def _code_categories(trees: Linked, given: Array, values: Array) -> tuple[Array, Array]:
-    """Number the categories in ``values``, in place. Return the bit sets and their thresholds."""
-    nodes, members = np.array([*trees.categories], dtype=int), [*trees.categories.values()]
-    sets, thresholds = [np.zeros(0, dtype=np.uint64)], np.empty(len(nodes), dtype=np.uint32)
-    for j in np.unique(trees.column[nodes]):
-        levels, values[j] = np.unique(given[:, j], return_inverse=True)
-        own = np.flatnonzero(trees.column[nodes] == j)
-        start, n_words = sum(map(len, sets)), len(levels) // 64 + 1
-        if start + n_words * len(own) >= 2**SET_BITS:
-            raise Declined("the sets of categories are too large")
-        thresholds[own] = SET + start + n_words * np.arange(len(own))
-        for part in slices(len(own), items_per_chunk(8 * 64 * n_words, Share.BLOCK)):
-            left = np.zeros((part.stop - part.start, 64 * n_words), dtype=bool)
-            left[:, : len(levels)] = _contains([members[k] for k in own[part]], levels)
-            if np.isnan(levels[-1]):
-                left[:, len(levels) - 1] = trees.missing_left[nodes[own[part]]]
-            sets.append(np.packbits(left, bitorder="little").view("<u8"))
-    return np.concatenate(sets), thresholds
-
-
-def _contains(sets: list[Array], levels: Array) -> Array:
-    """Return sets × levels, for sets of whole numbers from 0."""
-    members = np.concatenate(sets, dtype=np.intp)
-    place = np.full(members.max(initial=0) + 1, len(levels))  # a spare one, if it is not a level
-    valid = np.flatnonzero((levels >= 0) & (levels < len(place)))
-    place[levels[valid].astype(int)] = valid
-    found = np.zeros((len(sets), len(levels) + 1), dtype=bool)
-    starts = np.arange(0, found.size, found.shape[1])
-    found.ravel()[np.repeat(starts, [*map(len, sets)]) + place[members]] = True
-    return found[:, :-1]
-
-
 def _send_missing_left(splits: Array, values: Array, missing_left: Array) -> tuple[Array, Array]:
-    """Where NaN must go left, add a split on the right: there, only NaN is not below infinity.
+    """Give each split that must send NaN left a new right child, which leads NaN back there.
 
-    Return all the splits, and the positions of those that got such a child.
+    The child tests ``value <= infinity``, which only NaN fails. Return all the splits, and the
+    positions of those that got such a child.
     """
     has_nan = np.isnan(values.max(axis=1))
     if not has_nan.any():
         return splits, np.arange(0)
-    sent = np.flatnonzero(missing_left & has_nan[splits[:, 0]])
-    checks = splits[sent][:, [0, 1, 3, 2]]
-    checks[:, 1] = np.float32(np.inf).view(np.uint32)
-    splits[sent, 3] = 4 * (len(splits) + np.arange(len(sent)))
-    return np.vstack([splits, checks]), sent
+    sent = np.flatnonzero(missing_left & has_nan[splits[:, COLUMN]])
+    added = splits[sent][:, [COLUMN, THRESHOLD, RIGHT, LEFT]]
+    added[:, THRESHOLD] = np.float32(np.inf).view(np.uint32)
+    splits[sent, RIGHT] = SPLIT_WORDS * (len(splits) + np.arange(len(sent)))
+    return np.vstack([splits, added]), sent
 
 
-def _on_grid(ensemble: Ensemble, leaves: Array, firsts: Array) -> tuple[Array, Array, float]:
-    """Round the leaves and the base to the finest grid on which all their sums are exact."""
-    leaves = leaves.astype(float, copy=False)
-    bound = np.maximum.reduceat(np.abs(leaves), firsts).sum(axis=0) + np.abs(ensemble.base).max()
-    if not np.isfinite(bound).all():
+def _round_to_grid(ensemble: Ensemble, leaves: Array, first_leaf: Array) -> tuple[Array, float]:
+    """Round the leaves, in place, to the finest grid on which all their sums are exact.
+
+    Return the base on that grid, and how far the model's own sums may be from ours.
+    """
+    highest = np.maximum.reduceat(leaves, first_leaf)
+    lowest = np.minimum.reduceat(leaves, first_leaf)
+    largest_sum = np.maximum(highest, -lowest).sum(axis=0) + np.abs(ensemble.base).max()
+    if not np.isfinite(largest_sum).all():
         raise Declined("a leaf is not finite")
-    grid = 2.0 ** (np.frexp(bound)[1] - 51)  # leaves room for differences of sums
-    rounded = np.rint(leaves / grid) * grid
+    has_boundary = bool(ensemble.head.margins)
+    grid = 2.0 ** (np.frexp(largest_sum)[1] - _EXACT_BITS)
     base = np.rint(ensemble.base / grid) * grid
     # Whole votes add up exactly in the model too, and it breaks their ties by the same rule.
-    whole = not ensemble.head.margins or (not base.any() and (leaves == np.rint(leaves)).all())
-    slack = len(firsts) * grid.max() + 4 * np.sqrt(len(firsts)) * ensemble.rounding * bound.max()
-    return rounded, base, 0.0 if whole and ensemble.rounding < 1e-9 else 4 * slack
+    whole_votes = has_boundary and not base.any() and _are_whole(leaves)
+    leaves /= grid
+    np.rint(leaves, out=leaves)
+    leaves *= grid
+
+    if (whole_votes or not has_boundary) and ensemble.rounding < _ROUGH:
+        return base, 0.0
+    n_trees = len(first_leaf)
+    our_error = n_trees * grid.max()
+    model_error = _SAFETY * np.sqrt(n_trees) * ensemble.rounding * largest_sum.max()
+    return base, _SAFETY * (our_error + model_error)
+
+
+def _are_whole(leaves: Array) -> bool:
+    parts = slices(len(leaves), items_per_chunk(leaves[0].nbytes, Share.CACHE))
+    return all((leaves[part] == np.rint(leaves[part])).all() for part in parts)

@@ -1,6 +1,7 @@
-"""X as the numbers that a tree library sees."""
+"""What the readers share. Above all, X as the numbers that a tree library sees."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from permimp._algorithms.numeric_input import dense
 from permimp._data import Table, as_table
 from permimp._utils.arrays import Array
+from permimp._utils.errors import Declined
 
 
 def tree_values(
@@ -27,12 +29,14 @@ def tree_values(
         if len(plain):
             values[:, plain] = tree_values(as_table(table.select(plain)), dtype)
         for j, code_of in levels.items():
-            values[:, j] = [code_of.get(level, np.nan) for level in table.column(j).tolist()]
+            codes = map(code_of.get, table.column(j).tolist(), repeat(np.nan))
+            values[:, j] = np.fromiter(codes, float, table.n_rows)
         return values
     X = table.numeric()
     dtype = np.float32 if np.can_cast(X.dtype, np.float32) else dtype
     with np.errstate(over="ignore"):
-        values = dense(X.astype(dtype, copy=False), np.dtype(dtype).itemsize + 4)
+        with_packed_copy = np.dtype(dtype).itemsize + np.dtype(np.float32).itemsize
+        values = dense(X.astype(dtype, copy=False), with_packed_copy)
     if table.is_sparse and absent != 0:
         values[:] = absent
         values[np.repeat(np.arange(table.n_rows), np.diff(X.indptr)), X.indices] = X.data
@@ -49,13 +53,11 @@ def category_columns(table: Table) -> dict[int, Sequence[Any]]:
     return {j: levels for j, levels in found if levels is not None}
 
 
-def as_codes(values: Array, columns: Any) -> Array:
-    """Return a copy in which these columns are cut to whole numbers, as category codes are."""
-    if not len(columns):
-        return values
-    values = values.copy()
-    values[:, columns] = np.trunc(values[:, columns])
-    return values
+def check_known(what: str, found: Iterable[Any], known: Container[Any]) -> None:
+    """Decline a model that has something new, which may change how it predicts."""
+    for name in found:
+        if name not in known:
+            raise Declined(f"it does not know the {what} {name}")
 
 
 def set_bits(words: Any) -> Array:

@@ -6,7 +6,8 @@ import numpy as np
 
 from permimp._algorithms import heads
 from permimp._algorithms.trees.format import Ensemble
-from permimp._algorithms.trees.scikit import join_trees, mean_head, mean_of_shares
+from permimp._algorithms.trees.scikit import mean_of_shares, mean_of_values
+from permimp._algorithms.trees.scikit_nodes import join_trees
 from permimp._data import Table
 from permimp._models.kinds import prediction_kind
 from permimp._models.wrappers import flatten
@@ -29,34 +30,38 @@ def plain_trees(model: Any) -> list[Any]:
 
 def read_bagging(model: Any, table: Table) -> Ensemble:
     members = plain_trees(model)
-    trees = [member.tree_ for member in members]
-    if hasattr(model, "classes_"):
-        shares = [_class_shares(member, len(model.classes_)) for member in members]
-        leaf, head = mean_of_shares(shares, model.classes_)
-    else:
-        leaf, head = np.concatenate([tree.value[:, :, 0] for tree in trees]), mean_head(len(trees))
-    return join_trees(trees, table, leaf, head, columns=model.estimators_features_)
+    columns = model.estimators_features_
+    if not hasattr(model, "classes_"):
+        return mean_of_values(members, table, columns=columns)
 
+    def shares(position: int, leaves: Array) -> Array:
+        """A member's classes are positions among the ensemble's, and it may have met only some."""
+        member = members[position]
+        found = np.zeros((len(leaves), len(model.classes_)))
+        found[:, member.classes_.astype(int)] = member.tree_.value[leaves, 0]
+        return found
 
-def _class_shares(member: Any, n_classes: int) -> Array:
-    """A member's classes are positions among the ensemble's, and it may have met only some."""
-    shares = np.zeros((member.tree_.node_count, n_classes))
-    shares[:, member.classes_.astype(int)] = member.tree_.value[:, 0]
-    return shares
+    return mean_of_shares(members, table, shares, model.classes_, columns=columns)
 
 
 def read_adaboost(model: Any, table: Table) -> Ensemble:
     """A member adds its weight to the class that it predicts, and takes it from the others."""
-    members, classes = plain_trees(model), model.classes_
-    if len(classes) < 2:
+    members = plain_trees(model)
+    classes = model.classes_
+    n_others = len(classes) - 1
+    if not n_others:
         raise Declined("the model has only one class")
-    trees, n_others = [member.tree_ for member in members], len(classes) - 1
-    predicted = np.concatenate([m.classes_[m.tree_.value[:, 0].argmax(axis=1)] for m in members])
-    weights = model.estimator_weights_[: len(trees)] / model.estimator_weights_.sum()
-    leaf = np.where(predicted[:, None] == classes, 1, -1 / n_others)
-    leaf *= np.repeat(weights, [tree.node_count for tree in trees])[:, None]
+    weights = model.estimator_weights_ / model.estimator_weights_.sum()
+
+    def votes(position: int, leaves: Array) -> Array:
+        member = members[position]
+        predicted = member.classes_[member.tree_.value[leaves, 0].argmax(axis=1)]
+        found = weights[position] * np.where(predicted[:, None] == classes, 1, -1 / n_others)
+        # Two classes have one sum: the second's minus the first's.
+        return found[:, 1:] - found[:, :1] if n_others == 1 else found
+
     head = heads.classification_head(classes, lambda raw: heads.logistic(raw / n_others))
-    return join_trees(trees, table, 2 * leaf[:, 1:] if n_others == 1 else leaf, head)
+    return join_trees(members, table, votes, head)
 
 
 READERS = {

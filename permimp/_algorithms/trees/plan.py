@@ -1,10 +1,19 @@
-"""Small trees, laid out for the walks in ``shallow.py``.
+"""Small trees, laid out for the walks in ``shallow.py``. Read the example there first.
 
-The nodes of a tree are numbered parents first, and a number fits in a byte. The walks fill a table
-in which each *line* has one such number for every row. Line k always holds k, up to
-``SMALL_TREE``. Each further line is made by a *choice*: a node's test picks, row by row, from two
-earlier lines. The first choices give the leaf that each row reaches from each split. The others
-give where it arrives if it must halt at the splits on one group.
+The walks fill a table in which each *line* has one node number, a byte, for every row. Parents
+have lower numbers than their children. Line k is constant: it holds k for every row, up to
+``SMALL_TREE``. Each further line is made by a *choice*, in which a split's test picks, row by
+row, from two earlier lines. For the tree of the example, the choices are::
+
+    line   split          if it holds   if not    so the line tells
+    256    4: age <= 30   line 5        line 6    the leaf below split 4
+    257    1: pay <= 9    line 3        line 256  the leaf below split 1
+    258    0: age <= 40   line 257      line 2    the row's own leaf
+    259    1: pay <= 9    line 3        line 4    where a donor of age stops below split 1
+
+Each split has one choice that leads to leaves. A split that lies between two splits on some group
+has one more for that group, like the last here. Then split 0 gets 259 as its ``left_line`` and 2
+as its ``right_line``: they tell where its donors stop next.
 """
 
 from typing import NamedTuple
@@ -12,8 +21,8 @@ from typing import NamedTuple
 import numpy as np
 
 from permimp._algorithms.trees.compiled import LEAF, LEFT, RIGHT, THRESHOLD, U
-from permimp._algorithms.trees.format import SMALL_TREE, Packed
-from permimp._utils.arrays import Array
+from permimp._algorithms.trees.format import SMALL_TREE, SPLIT_WORDS, Packed
+from permimp._utils.arrays import LANES, Array
 from permimp._utils.compiler import compiled
 
 _NODE = np.dtype(
@@ -21,22 +30,25 @@ _NODE = np.dtype(
         ("link", np.uint32),
         ("column", np.uint32),
         ("threshold", np.float32),
-        ("group", np.uint32),  # as for a column in no group, if it is a leaf
+        ("group", np.uint32),  # the number of groups, for a leaf or a column in no group
         ("left", np.uint16),
         ("right", np.uint16),
-        ("left_line", np.uint32),  # where a row halts after going left
+        ("left_line", np.uint32),  # tells where a donor stops next after going left
         ("right_line", np.uint32),
         ("is_first", np.bool_),  # no split above it is on its group
-        ("is_last", np.bool_),  # nor any below it
+        ("is_last", np.bool_),  # no split below it is on its group
     ],
     align=True,
 )
+_CHOICE_WORDS = 3
+_ALL_DONORS = np.uint16(2**LANES - 1)
 
 
 class Plan(NamedTuple):
     nodes: Array
-    choices: Array  # the node, and its lines for the left and for the right
-    starts: Array  # of each tree's nodes and choices, and then their ends
+    choices: Array  # for each: the split, the line for the left, and the line for the right
+    first_node: Array  # of each tree, and then the end
+    first_choice: Array
     n_splits: Array  # of each tree; so many of its choices come first, and lead to leaves
     amounts: Array  # sums that a tree adds to × nodes
     onward: Array  # for each node, a full mask of donors if it is a split, and else 0
@@ -46,93 +58,141 @@ class Plan(NamedTuple):
 
 def make_plan(trees: Packed, owner: Array, n_groups: int) -> Plan:
     """A column's ``owner`` is its group, or ``n_groups`` if it has none."""
-    nodes = np.zeros(len(trees.splits) // 2 + len(trees.roots), _NODE)
-    starts = np.zeros((len(trees.roots) + 1, 2), dtype=np.int64)
-    flat = _lay_out(trees.splits, trees.roots, owner, n_groups, nodes, starts)
-    links = nodes["link"][: starts[-1, 0]]
+    n_trees = len(trees.roots)
+    nodes = np.zeros(2 * len(trees.splits) // SPLIT_WORDS + n_trees, _NODE)
+    first_node = np.zeros(n_trees + 1, dtype=np.int64)
+    first_choice = np.zeros(n_trees + 1, dtype=np.int64)
+    choices = _lay_out(trees.splits, trees.roots, owner, n_groups, nodes, first_node, first_choice)
+    links = nodes["link"][: first_node[-1]]
     is_split = links < LEAF
-    leaf = np.where(is_split, 0, links ^ np.uint32(LEAF)) + np.arange(trees.leaf_width)[:, None]
+    leaf = np.where(is_split, 0, links ^ np.uint32(LEAF))
     return Plan(
-        nodes,
-        flat.reshape(-1, 3).copy(),
-        starts,
-        np.add.reduceat(is_split, starts[:-1, 0], dtype=np.int64),
-        trees.leaves[leaf],
-        is_split * np.uint16(2**16 - 1),
-        trees.first_sum,
-        SMALL_TREE + int(np.diff(starts[:, 1]).max()),
+        nodes=nodes,
+        choices=choices.reshape(-1, _CHOICE_WORDS).copy(),
+        first_node=first_node,
+        first_choice=first_choice,
+        n_splits=np.add.reduceat(is_split, first_node[:-1], dtype=np.int64),
+        amounts=trees.leaves[leaf + np.arange(trees.leaf_width)[:, None]],
+        onward=is_split * _ALL_DONORS,
+        first_sum=trees.first_sum,
+        n_lines=SMALL_TREE + int(np.diff(first_choice).max()),
     )
 
 
 @compiled()
 def _lay_out(
-    splits: Array, roots: Array, owner: Array, n_groups: int, nodes: Array, starts: Array
+    splits: Array,
+    roots: Array,
+    owner: Array,
+    n_groups: int,
+    nodes: Array,
+    first_node: Array,
+    first_choice: Array,
 ) -> Array:
-    """Fill in ``nodes`` and ``starts``, and return the choices, flattened."""
+    """Fill in the last three arguments, and return the choices, flattened."""
     choices = np.empty(0, np.uint32)
-    to_leaf, to_halt = np.empty(SMALL_TREE, np.int64), np.empty(SMALL_TREE, np.int64)
-    below, last_tree = np.empty(SMALL_TREE, np.bool_), np.full(n_groups, -1)
+    to_leaf = np.empty(SMALL_TREE, np.int64)  # for each node, the line that tells the leaf below
+    to_stop = np.empty(SMALL_TREE, np.int64)
+    below = np.empty(SMALL_TREE, np.bool_)
+    last_tree = np.full(n_groups, -1)  # for which each group was planned
     for t in range(len(roots)):
-        tree = nodes[starts[t, 0] :]
+        tree = nodes[first_node[t] :]
         size = _number_nodes(splits, roots[t], owner, n_groups, tree)
-        most = 3 * (starts[t, 1] + size * (1 + min(n_groups, size // 4)))
-        if len(choices) < most:
-            choices = np.concatenate((choices, np.empty(most, np.uint32)))
-        own, count = choices[3 * starts[t, 1] :], 0
+        # A group adds choices only if it has two splits, and half of the nodes are splits.
+        most_choices = size * (1 + min(n_groups, size // 4))
+        needed = _CHOICE_WORDS * (first_choice[t] + most_choices)
+        if len(choices) < needed:
+            choices = np.concatenate((choices, np.empty(needed, np.uint32)))
+        own = choices[_CHOICE_WORDS * first_choice[t] :]
+
+        count = 0
         for k in range(size - 1, -1, -1):
             to_leaf[k] = k
             if tree[k].link < LEAF:
-                left, right = to_leaf[tree[k].left], to_leaf[tree[k].right]
-                own[3 * count], own[3 * count + 1], own[3 * count + 2] = k, left, right
-                to_leaf[k], count = SMALL_TREE + count, count + 1
+                left = to_leaf[tree[k].left]
+                right = to_leaf[tree[k].right]
+                to_leaf[k] = _write_choice(own, count, k, left, right)
+                count += 1
         for top in range(size):
             if tree[top].group < n_groups and last_tree[tree[top].group] != t:
                 last_tree[tree[top].group] = t
-                count = _plan_group(tree[:size], top, to_leaf, to_halt, below, own, count)
-        starts[t + 1, 0], starts[t + 1, 1] = starts[t, 0] + size, starts[t, 1] + count
-    return choices[: 3 * starts[-1, 1]]
+                count = _plan_group(tree[:size], top, to_leaf, to_stop, below, own, count)
+        first_node[t + 1] = first_node[t] + size
+        first_choice[t + 1] = first_choice[t] + count
+    return choices[: _CHOICE_WORDS * first_choice[-1]]
+
+
+@compiled(inline="always")
+def _write_choice(choices: Array, position: int, split: int, left: int, right: int) -> int:
+    """Return the line that the choice makes."""
+    choices[_CHOICE_WORDS * position] = split
+    choices[_CHOICE_WORDS * position + 1] = left
+    choices[_CHOICE_WORDS * position + 2] = right
+    return SMALL_TREE + position
 
 
 @compiled(_nrt=False)
 def _number_nodes(splits: Array, root: int, owner: Array, n_groups: int, tree: Array) -> int:
-    """Go level by level, and from the right, so that a split for NaN precedes the child that it
-    shares with its parent. Return the number of nodes."""
-    tree[0].link, size, k = root, 1, 0
+    """Copy one tree's nodes, level by level, and return how many there are.
+
+    A split that was added for NaN shares a child with its parent. Each level goes from the right,
+    so that this child comes just after that split.
+    """
+    tree[0].link = root
+    size = 1
+    k = 0
     while k < size:
-        node, at = tree[k], U(tree[k].link)
+        node = tree[k]
+        at = U(node.link)
         node.group = n_groups
         if at < LEAF:
-            node.column, node.group = splits[at], owner[splits[at]]
+            node.column = splits[at]
+            node.group = owner[splits[at]]
             node.threshold = np.uint32(splits[at + THRESHOLD]).view(np.float32)
-            if k + 1 < size and tree[k + 1].link == splits[at + RIGHT]:
+            if k + 1 < size and tree[k + 1].link == splits[at + RIGHT]:  # the shared child
                 node.right = k + 1
             else:
-                node.right, tree[size].link, size = size, splits[at + RIGHT], size + 1
-            node.left, tree[size].link, size = size, splits[at + LEFT], size + 1
+                node.right = size
+                tree[size].link = splits[at + RIGHT]
+                size += 1
+            node.left = size
+            tree[size].link = splits[at + LEFT]
+            size += 1
         k += 1
     return size
 
 
 @compiled(_nrt=False)
 def _plan_group(
-    tree: Array, top: int, to_leaf: Array, to_halt: Array, below: Array, choices: Array, count: int
+    tree: Array, top: int, to_leaf: Array, to_stop: Array, below: Array, choices: Array, count: int
 ) -> int:
-    """Join up the splits on the group whose first is ``top``. Return the new count of choices."""
+    """Join up the splits on the group whose first is ``top``. Return the new count of choices.
+
+    ``to_stop`` gets, for each node, the line that tells where a donor that comes there stops.
+    """
     group = tree[top].group
+    # Mark the nodes that are below a split on the group. Only those can be reached by donors.
     for k in range(top, len(tree)):
         below[k] = False
     for k in range(top, len(tree)):
         if tree[k].link < LEAF and (below[k] or tree[k].group == group):
-            below[tree[k].left] = below[tree[k].right] = True
+            below[tree[k].left] = True
+            below[tree[k].right] = True
+
     for k in range(len(tree) - 1, top - 1, -1):
-        node, to_halt[k] = tree[k], to_leaf[k]
+        node = tree[k]
+        to_stop[k] = to_leaf[k]
         if node.link < LEAF and (below[k] or node.group == group):
-            left, right = to_halt[node.left], to_halt[node.right]
+            left = to_stop[node.left]
+            right = to_stop[node.right]
             is_last = left == to_leaf[node.left] and right == to_leaf[node.right]
             if node.group == group:
-                node.left_line, node.right_line, to_halt[k] = left, right, k
-                node.is_first, node.is_last = not below[k], is_last
+                to_stop[k] = k
+                node.left_line = left
+                node.right_line = right
+                node.is_first = not below[k]
+                node.is_last = is_last
             elif not is_last:
-                choices[3 * count], choices[3 * count + 1], choices[3 * count + 2] = k, left, right
-                to_halt[k], count = SMALL_TREE + count, count + 1
+                to_stop[k] = _write_choice(choices, count, k, left, right)
+                count += 1
     return count

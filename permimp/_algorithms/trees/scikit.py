@@ -1,149 +1,175 @@
 """Readers for scikit-learn's trees, forests and boosting."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from permimp._algorithms import heads
 from permimp._algorithms.checked import MODEL_LOCK
+from permimp._algorithms.trees.categories import listed_categories
 from permimp._algorithms.trees.format import Ensemble
-from permimp._algorithms.trees.inputs import set_bits, tree_values
+from permimp._algorithms.trees.inputs import check_known, set_bits, tree_values
+from permimp._algorithms.trees.scikit_nodes import join_trees
 from permimp._data import Table
+from permimp._models.kinds import kind_of
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
 
+_REGRESSION_LOSSES = ("squared_error", "absolute_error", "huber", "quantile")
+_LOG_ODDS_SCALE = {"log_loss": 1, "exponential": 2}  # by the classifier's loss
 
-def join_trees(
-    trees: Sequence[Any],
-    table: Table,
-    leaf: Array,
-    head: heads.Head,
-    columns: Sequence[Array] | None = None,
-    **fields: Any,
-) -> Ensemble:
-    """Lay ``tree_`` objects end to end. ``columns`` are those that each tree sees, if not all."""
-
-    def joined(name: str, dtype: Any) -> Array:
-        parts = [getattr(tree, name) for tree in trees]
-        return np.concatenate(parts, dtype=dtype, casting="unsafe")
-
-    values, sizes = tree_values(table, np.float32), np.array([tree.node_count for tree in trees])
-    column = joined("feature", np.int32)
-    if columns is not None:
-        column = np.array(columns)[np.repeat(np.arange(len(trees)), sizes), column.clip(min=0)]
-    return Ensemble(
-        values=values,
-        sizes=sizes,
-        column=column,
-        threshold=joined("threshold", float),
-        left=joined("children_left", np.int32),
-        right=joined("children_right", np.int32),
-        missing_left=joined("missing_go_to_left", bool),
-        read_values=partial(tree_values, dtype=np.float32),
-        leaf=leaf,
-        head=head,
-        **{"base": np.zeros(leaf.shape[1]), **fields},
-    )
+_HISTOGRAM_FIELDS = (
+    "value count feature_idx num_threshold missing_go_to_left left right gain depth is_leaf "
+    "bin_threshold is_categorical bitset_idx"
+)
+_REGRESSION_LINKS: dict[str, heads.Link] = {
+    "sklearn.IdentityLink": heads.identity,
+    "sklearn.LogLink": np.exp,
+}
+_CLASSIFICATION_LINKS = ("sklearn.LogitLink", "sklearn.MultinomialLogit")
 
 
 def read_forest(model: Any, table: Table) -> Ensemble:
-    trees = [tree.tree_ for tree in getattr(model, "estimators_", [model])]
-    count, classes = len(trees), getattr(model, "classes_", None)
+    """A single tree is a forest of one."""
+    members = getattr(model, "estimators_", [model])
+    classes = getattr(model, "classes_", None)
     if classes is None:
-        leaf, head = np.concatenate([tree.value[:, :, 0] for tree in trees]), mean_head(count)
-    elif isinstance(classes, list):
-        real = np.arange(trees[0].max_n_classes) < np.array([*map(len, classes)])[:, None]
-        leaf = np.concatenate([tree.value[:, real] for tree in trees])
-        head = _several_votes(classes, count)
-    else:
-        leaf, head = mean_of_shares([tree.value[:, 0] for tree in trees], classes)
-    return join_trees(trees, table, leaf, head)
+        return mean_of_values(members, table, forest=model)
+    if isinstance(classes, list):
+        return _several_targets(members, table, model)
+
+    def shares(position: int, leaves: Array) -> Array:
+        return members[position].tree_.value[:, 0].take(leaves, axis=0)
+
+    return mean_of_shares(members, table, shares, classes, forest=model)
 
 
-def mean_head(count: int) -> heads.Head:
-    return heads.regression_head(lambda sums: sums / count)
+def mean_of_values(members: Sequence[Any], table: Table, **options: Any) -> Ensemble:
+    """Join regression trees whose mean is the prediction. ``options`` go to ``join_trees``."""
+
+    def values(position: int, leaves: Array) -> Array:
+        return members[position].tree_.value[:, :, 0].take(leaves, axis=0)
+
+    return join_trees(members, table, values, mean_head(len(members)), **options)
 
 
-def mean_of_shares(shares: list[Array], classes: Array) -> tuple[Array, heads.Head]:
-    """Return the leaves and the head of trees that vote, each with its nodes × classes."""
-    count = len(shares)
-    if len(classes) != 2:
-        return np.concatenate(shares), _vote(classes, count)
-    head = _vote(classes, count).on(lambda second: np.concatenate([count - second, second], -1))
-    return np.concatenate([share[:, 1:] for share in shares]), head
+def mean_head(n_trees: int) -> heads.Head:
+    return heads.regression_head(lambda sums: sums / n_trees)
 
 
-def _vote(classes: Array, count: int) -> heads.Head:
+def mean_of_shares(
+    members: Sequence[Any],
+    table: Table,
+    shares: Callable[[int, Array], Array],
+    classes: Array,
+    **options: Any,
+) -> Ensemble:
+    """Join trees that vote. ``shares`` gives the leaves × classes of one of them."""
+    n_trees = len(members)
     links = {
         "predict": lambda sums: classes.take(sums.argmax(axis=-1)),
-        "predict_proba": lambda sums: sums / count,
+        "predict_proba": lambda sums: sums / n_trees,
     }
-    return heads.Head(links, {"predict": heads.lead})
+    head = heads.Head(links, {"predict": heads.lead})
+    if len(classes) != 2:
+        return join_trees(members, table, shares, head, **options)
+
+    # Of two classes, the first has whatever the second leaves. That halves the sums.
+    def second_share(position: int, leaves: Array) -> Array:
+        return shares(position, leaves)[:, 1:]
+
+    head = head.on(lambda second: np.concatenate([n_trees - second, second], axis=-1))
+    return join_trees(members, table, second_share, head, **options)
 
 
-def _several_votes(classes: list[Array], count: int) -> heads.Head:
-    edges = np.cumsum([*map(len, classes)])[:-1]
+def _several_targets(members: Sequence[Any], table: Table, model: Any) -> Ensemble:
+    """The sums are the votes for each target's classes, side by side."""
+    classes = model.classes_
+    counts = np.array([*map(len, classes)])
+    edges = np.cumsum(counts)[:-1]
+    is_class = np.arange(counts.max()) < counts[:, None]  # a tree pads all targets to one length
+
+    def shares(position: int, leaves: Array) -> Array:
+        return members[position].tree_.value[leaves][:, is_class]
 
     def predict(sums: Array) -> Array:
         parts = zip(classes, np.split(sums, edges, axis=-1), strict=True)
         return np.stack([labels[part.argmax(axis=-1)] for labels, part in parts], axis=-1)
 
-    def margin(sums: Array) -> Array:
+    def least_lead(sums: Array) -> Array:
         return np.min([heads.lead(part) for part in np.split(sums, edges, axis=-1)], axis=0)
 
-    links = {"predict": predict, "predict_proba": lambda sums: sums / count}
-    return heads.Head(links, {"predict": margin})
+    n_trees = len(members)
+    links = {"predict": predict, "predict_proba": lambda sums: sums / n_trees}
+    head = heads.Head(links, {"predict": least_lead})
+    return join_trees(members, table, shares, head, forest=model)
 
 
 def read_isolation_forest(model: Any, table: Table) -> Ensemble:
     """The sum is a row's depth in all the trees, and a shallow row is an outlier."""
     from sklearn.ensemble._iforest import _average_path_length
 
-    trees, offset = [tree.tree_ for tree in model.estimators_], model.offset_
-    usual = len(trees) * _average_path_length([model.max_samples_])[0]
-    if not usual:
+    members = model.estimators_
+    offset = model.offset_
+    expected_depth = len(members) * _average_path_length([model.max_samples_])[0]
+    if not expected_depth:
         raise Declined("each tree was grown on one row")
-    depth = np.concatenate(model._decision_path_lengths)
-    depth = depth + np.concatenate(model._average_path_length_per_tree) - 1.0
+
+    def depths(position: int, leaves: Array) -> Array:
+        above = model._decision_path_lengths[position]
+        below = model._average_path_length_per_tree[position]  # had the tree been grown further
+        return (above + below - 1.0)[leaves, None]
 
     def score(sums: Array) -> Array:
-        return -(2 ** (-sums[..., 0] / usual))
+        return -(2 ** (-sums[..., 0] / expected_depth))
 
     links = {
         "score_samples": score,
         "decision_function": lambda sums: score(sums) - offset,
         "predict": lambda sums: np.where(score(sums) < offset, -1, 1),
     }
-    margins = {"predict": lambda sums: np.abs(sums[..., 0] + usual * np.log2(-offset))}
-    columns = model.estimators_features_ if trees[0].n_features < table.n_columns else None
-    return join_trees(trees, table, depth[:, None], heads.Head(links, margins), columns)
+    boundary = -expected_depth * np.log2(-offset)
+    head = heads.Head(links, {"predict": lambda sums: np.abs(sums[..., 0] - boundary)})
+    sees_all = members[0].tree_.n_features == table.n_columns
+    columns = None if sees_all else model.estimators_features_
+    return join_trees(members, table, depths, head, columns=columns)
 
 
 def read_boosting(model: Any, table: Table) -> Ensemble:
+    if hasattr(model, "classes_"):
+        check_known("loss", [model.loss], _LOG_ODDS_SCALE)
+        scale = _LOG_ODDS_SCALE[model.loss]
+        head = heads.classification_head(model.classes_, lambda raw: heads.logistic(scale * raw))
+    else:
+        check_known("loss", [model.loss], _REGRESSION_LOSSES)
+        head = heads.regression_head()
+    return sum_of_stages(model, table, head, np.ones(len(model.estimators_)))
+
+
+def sum_of_stages(model: Any, table: Table, head: heads.Head, stage_weights: Array) -> Ensemble:
+    """Join the trees of gradient boosting, which has one for each sum in each stage."""
     if model.init not in (None, "zero"):
         raise Declined("the boosting starts from a model of its own (init)")
-    trees = [tree.tree_ for tree in model.estimators_.ravel()]
-    head = heads.regression_head()
-    if hasattr(model, "classes_"):
-        scale = 2 if model.loss == "exponential" else 1
-        head = heads.classification_head(model.classes_, lambda raw: heads.logistic(scale * raw))
-    return join_trees(
-        trees,
-        table,
-        model.learning_rate * np.concatenate([tree.value[:, 0] for tree in trees]),
-        head,
-        base=model._raw_predict_init(np.zeros((1, table.n_columns), dtype=np.float32))[0],
-        first_sum=np.arange(len(trees)) % model.estimators_.shape[1],
-    )
+    members = model.estimators_.ravel()
+    n_sums = model.estimators_.shape[1]
+
+    def steps(position: int, leaves: Array) -> Array:
+        weight = model.learning_rate * stage_weights[position // n_sums]
+        return weight * members[position].tree_.value[leaves, 0]
+
+    base = model._raw_predict_init(np.zeros((1, table.n_columns), dtype=np.float32))[0]
+    first_sum = np.arange(len(members)) % n_sums
+    return join_trees(members, table, steps, head, forest=model, base=base, first_sum=first_sum)
 
 
 def read_histogram_boosting(model: Any, table: Table) -> Ensemble:
     trees = [tree for stage in model._predictors for tree in stage]
+    record = trees[0].nodes.dtype
+    check_known("node field", record.names, _HISTOGRAM_FIELDS.split())
     sizes = np.array([len(tree.nodes) for tree in trees])
-    nodes = np.frombuffer(b"".join(tree.nodes.tobytes() for tree in trees), trees[0].nodes.dtype)
-    sources, categories = None, {}
+    nodes = np.frombuffer(b"".join(tree.nodes.tobytes() for tree in trees), record)
+    is_leaf = nodes["is_leaf"] != 0
 
     def read_values(table: Table) -> Array:
         if model.is_categorical_ is None:
@@ -152,33 +178,38 @@ def read_histogram_boosting(model: Any, table: Table) -> Ensemble:
         with MODEL_LOCK:
             return model._preprocess_X(table.rows(), reset=False)
 
+    sources = None
+    left_codes = {}
     if model.is_categorical_ is not None:
         sources = np.argsort(~model.is_categorical_, kind="stable")
         tree_of = np.repeat(np.arange(len(trees)), sizes)
-        for k in np.flatnonzero(nodes["is_categorical"] & (nodes["is_leaf"] == 0)).tolist():
-            categories[k] = set_bits(trees[tree_of[k]].raw_left_cat_bitsets[nodes["bitset_idx"][k]])
-    if hasattr(model, "classes_"):
-        head = heads.classification_head(model.classes_)
-    else:
-        head = heads.regression_head(
-            np.exp if model.loss in ("poisson", "gamma") else heads.identity
-        )
+        for k in np.flatnonzero((nodes["is_categorical"] != 0) & ~is_leaf).tolist():
+            left_codes[k] = set_bits(trees[tree_of[k]].raw_left_cat_bitsets[nodes["bitset_idx"][k]])
     return Ensemble(
         values=read_values(table),
         read_values=read_values,
         sizes=sizes,
         column=nodes["feature_idx"],
         threshold=nodes["num_threshold"],
-        left=np.where(nodes["is_leaf"], -1, nodes["left"].astype(int)),
+        left=np.where(is_leaf, -1, nodes["left"].astype(int)),
         right=nodes["right"].astype(int),
         missing_left=nodes["missing_go_to_left"],
-        leaf=nodes["value"][:, None],
+        leaf=nodes["value"][is_leaf, None],
         base=model._baseline_prediction.ravel(),
-        head=head,
+        head=_histogram_head(model),
         first_sum=np.arange(len(trees)) % model.n_trees_per_iteration_,
-        categories=categories,
+        categories=listed_categories(left_codes),
         sources=sources,
     )
+
+
+def _histogram_head(model: Any) -> heads.Head:
+    link = kind_of(model._loss.link)
+    if hasattr(model, "classes_"):
+        check_known("link", [link], _CLASSIFICATION_LINKS)
+        return heads.classification_head(model.classes_)
+    check_known("link", [link], _REGRESSION_LINKS)
+    return heads.regression_head(_REGRESSION_LINKS[link])
 
 
 READERS = {

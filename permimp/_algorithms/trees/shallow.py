@@ -1,8 +1,25 @@
-"""The compiled walks over small trees, such as those of boosting.
+r"""The compiled walks over small trees. On boosting, they are 1.5 times as fast as the general.
 
-A small tree can make all its tests on a block of 64 rows for less than it costs to walk them. That
-fills a table, laid out by ``plan.py``, of where each row's own values lead from each branch. Donors
-then jump from one split on their group to the next, and nothing in between is visited.
+One instruction can test many rows. So it is cheaper to make *all* the tests of a small tree on a
+block of 64 rows than to walk each row down its own path. Take this tree, whose leaves are 2, 3, 5
+and 6. A row goes left if the test holds::
+
+                    0: age <= 40
+                   /            \
+         1: pay <= 9            (2)
+        /           \
+      (3)       4: age <= 30
+                /          \
+              (5)          (6)
+
+``_fill_table`` makes the tests from the bottom up, and notes for each row where each split leads.
+For a row with age 50 and pay 12, split 4 leads to leaf 6, split 1 to the same, and split 0 to
+leaf 2, which is the row's own.
+
+Now shuffle age. A donor aged 25 goes left at split 0. Split 1 is on pay, which is still the row's
+own, so the table knows already that the donor *stops* next at split 4. With a pay of 7, it would
+be at leaf 3. So ``_send_donors`` moves donors straight from one split on their group to the next,
+and visits nothing in between. ``plan.py`` lays out the table, and continues this example.
 
 A set of rows is a 64-bit mask, and a set of donors a 16-bit mask.
 """
@@ -37,23 +54,23 @@ class _Room(NamedTuple):
 
 def _room(plan: Plan, n_columns: int) -> _Room:
     return _Room(
-        np.zeros(n_columns * BLOCK, np.float32),
-        np.arange(plan.n_lines).astype(np.uint8).repeat(BLOCK),
-        np.zeros(BLOCK),
-        np.zeros(SMALL_TREE, U),
-        np.zeros(SMALL_TREE, U),
-        np.zeros(SMALL_TREE, U),
-        np.zeros(SMALL_TREE * BLOCK, np.uint16),
+        x=np.zeros(n_columns * BLOCK, np.float32),
+        table=np.arange(plan.n_lines).astype(np.uint8).repeat(BLOCK),
+        own=np.zeros(BLOCK),
+        left_rows=np.zeros(SMALL_TREE, U),
+        own_rows=np.zeros(SMALL_TREE, U),
+        waiting_rows=np.zeros(SMALL_TREE, U),
+        waiting=np.zeros(SMALL_TREE * BLOCK, np.uint16),
     )
 
 
 class ShallowWalker(Walker):
-    """Leaves to the general walks the tables that are too wide for a block to fit in memory."""
+    """Uses the general sweep only if X is so wide that a block would not fit in memory."""
 
     def __init__(self, trees: Packed) -> None:
         super().__init__(trees)
-        self._plain = make_plan(trees, np.zeros(len(trees.values), dtype=np.uint32), 0)
-        self._latest = b"", self._plain
+        self._plain = make_plan(trees, np.zeros(len(trees.values), dtype=np.uint32), n_groups=0)
+        self._latest = b"", self._plain  # a key and its plan, as one value since threads share it
 
     def add_own_leaves(self, values: Array, sums: Array, span: slice) -> None:
         room = _room(self._plain, len(values))
@@ -63,12 +80,18 @@ class ShallowWalker(Walker):
         if items_per_chunk(self._row_bytes(sums), Share.BUFFER) < BLOCK:
             super().sweep(owner, rows, donors, raw, sums)
             return
+        plan = self._plan_for(owner, n_groups=sums.shape[1])
+        room = _room(plan, len(owner))
+        lanes, changes = self._buffers(sums, BLOCK)
+        sweep(self.trees.values, plan, room, owner, rows, donors, lanes, changes, raw, sums)
+
+    def _plan_for(self, owner: Array, n_groups: int) -> Plan:
         key, plan = self._latest
-        if key != (wanted := np.append(owner, sums.shape[1]).tobytes()):
-            plan = make_plan(self.trees, owner, sums.shape[1])
+        wanted = np.append(owner, n_groups).tobytes()
+        if key != wanted:
+            plan = make_plan(self.trees, owner, n_groups)
             self._latest = wanted, plan
-        room, buffers = _room(plan, len(owner)), self._buffers(sums, BLOCK)
-        sweep(self.trees.values, plan, room, owner, rows, donors, *buffers, raw, sums)
+        return plan
 
 
 @compiled()
@@ -84,7 +107,7 @@ def add_own_leaves(
         for tree in range(len(plan.first_sum)):
             line = _fill_table(plan, tree, room)
             for s in range(len(plan.amounts)):
-                amounts = plan.amounts[s, plan.starts[tree, 0] :]
+                amounts = plan.amounts[s, plan.first_node[tree] :]
                 total = sums[plan.first_sum[tree] + s, start:]
                 for i in range(size):
                     total[i] += amounts[room.table[line + U(i)]]
@@ -93,9 +116,12 @@ def add_own_leaves(
 @compiled(_nrt=False)
 def _fill_table(plan: Plan, tree: int, room: _Room) -> np.uint64:
     """Make a tree's choices, and return the start of the line that has the rows' own leaves."""
-    nodes, line = plan.nodes[plan.starts[tree, 0] :], U(SMALL_TREE) * ROWS
-    for c in range(U(plan.starts[tree, 1]), U(plan.starts[tree + 1, 1])):
-        k, left, right = plan.choices[c, 0], plan.choices[c, 1] * ROWS, plan.choices[c, 2] * ROWS
+    nodes = plan.nodes[plan.first_node[tree] :]
+    line = U(SMALL_TREE) * ROWS
+    for c in range(U(plan.first_choice[tree]), U(plan.first_choice[tree + 1])):
+        k = plan.choices[c, 0]
+        left = plan.choices[c, 1] * ROWS
+        right = plan.choices[c, 2] * ROWS
         room.left_rows[k] = choose_bytes(
             room.table, line, left, right, room.x, nodes[k].column * ROWS, nodes[k].threshold
         )
@@ -125,12 +151,12 @@ def sweep(
         for tree in range(len(plan.first_sum)):
             line = _fill_table(plan, tree, room)
             for s in range(len(plan.amounts)):
-                amounts = plan.amounts[s, plan.starts[tree, 0] : plan.starts[tree + 1, 0]]
+                amounts = plan.amounts[s, plan.first_node[tree] : plan.first_node[tree + 1]]
                 for i in range(BLOCK):
                     room.own[i] = amounts[room.table[line + U(i)]]
                 for k in range(len(amounts)):
                     room.own_rows[k] = 0
-                room.own_rows[0] = ~ZERO >> U(BLOCK - size)
+                room.own_rows[0] = ~ZERO >> U(BLOCK - size)  # all rows start at the root
                 totals = changes[(plan.first_sum[tree] + s) * n_groups * BLOCK * np.int64(WIDE) :]
                 _send_donors(plan, tree, room, amounts, n_groups, everyone, lanes, totals)
         store_block(changes, start, BLOCK, raw, sums)
@@ -148,36 +174,48 @@ def _send_donors(
     changes: Array,
 ) -> None:
     """Take the splits from the top. All donors start at the first split on their group."""
-    nodes, onward = plan.nodes[plan.starts[tree, 0] :], plan.onward[plan.starts[tree, 0] :]
+    nodes = plan.nodes[plan.first_node[tree] :]
+    onward = plan.onward[plan.first_node[tree] :]
     for c in range(plan.n_splits[tree] - 1, -1, -1):
-        k = U(plan.choices[U(plan.starts[tree, 1] + c), 0])
-        node, own_rows = nodes[k], room.own_rows[k]
+        k = U(plan.choices[U(plan.first_choice[tree] + c), 0])
+        node = nodes[k]
+        own_rows = room.own_rows[k]
         room.own_rows[node.left] |= own_rows & room.left_rows[k]
         room.own_rows[node.right] |= own_rows & ~room.left_rows[k]
         if node.group == n_groups:
             continue
-        is_first, is_last, threshold = node.is_first, node.is_last, node.threshold
-        given, total = node.column * ROWS, node.group * ROWS
-        left_line, right_line = node.left_line * ROWS, node.right_line * ROWS
-        rows, room.waiting_rows[k] = own_rows if is_first else room.waiting_rows[k], 0
+        # Copies of the node's fields can stay in registers while the loop writes to arrays.
+        is_first = node.is_first
+        is_last = node.is_last
+        threshold = node.threshold
+        given = node.column * ROWS
+        total = node.group * ROWS
+        left_line = node.left_line * ROWS
+        right_line = node.right_line * ROWS
+        rows = own_rows if is_first else room.waiting_rows[k]
+        room.waiting_rows[k] = 0
         while rows:
-            i, donors = lowest_bit(rows), everyone
+            i = lowest_bit(rows)
             rows &= rows - ONE
+            donors = everyone
             if not is_first:
-                donors, room.waiting[k * ROWS + i] = U(room.waiting[k * ROWS + i]), 0
+                donors = U(room.waiting[k * ROWS + i])
+                room.waiting[k * ROWS + i] = 0
             left = lanes_below(lanes, (given + i) * WIDE, threshold) & donors
             right = left ^ donors
-            low, high = U(room.table[left_line + i]), U(room.table[right_line + i])
-            if not is_last:
-                left ^= _halt(room, low, i, left & onward[low])
-                right ^= _halt(room, high, i, right & onward[high])
-            to_low, to_high = amounts[low] - room.own[i], amounts[high] - room.own[i]
-            add_to_lanes(changes, (total + i) * WIDE, left, to_low)
-            add_to_lanes(changes, (total + i) * WIDE, right, to_high)
+            left_stop = U(room.table[left_line + i])
+            right_stop = U(room.table[right_line + i])
+            if not is_last:  # donors that stop at a split wait there, and have no leaf yet
+                left ^= _wait(room, left_stop, i, left & onward[left_stop])
+                right ^= _wait(room, right_stop, i, right & onward[right_stop])
+            left_change = amounts[left_stop] - room.own[i]
+            right_change = amounts[right_stop] - room.own[i]
+            add_to_lanes(changes, (total + i) * WIDE, left, left_change)
+            add_to_lanes(changes, (total + i) * WIDE, right, right_change)
 
 
 @compiled(_nrt=False, forceinline=True)
-def _halt(room: _Room, node: np.uint64, row: np.uint64, donors: np.uint64) -> np.uint64:
+def _wait(room: _Room, node: np.uint64, row: np.uint64, donors: np.uint64) -> np.uint64:
     room.waiting[node * ROWS + row] |= donors
     room.waiting_rows[node] |= U(donors != 0) << row
     return donors

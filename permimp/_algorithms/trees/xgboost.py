@@ -11,8 +11,9 @@ from scipy.special import logit
 
 from permimp._algorithms import heads
 from permimp._algorithms.trees.binary import load_ubjson
+from permimp._algorithms.trees.categories import listed_categories
 from permimp._algorithms.trees.format import Ensemble
-from permimp._algorithms.trees.inputs import category_columns, numbered, tree_values
+from permimp._algorithms.trees.inputs import category_columns, check_known, numbered, tree_values
 from permimp._data import Table
 from permimp._models.kinds import prediction_kind
 from permimp._utils.arrays import Array
@@ -20,46 +21,68 @@ from permimp._utils.errors import Declined
 
 _LOGISTIC = ("binary:logistic", "reg:logistic")
 _LOGGED = ("count:poisson", "reg:gamma", "reg:tweedie", "survival:cox", "survival:aft")
+_MULTICLASS = ("multi:softmax", "multi:softprob")
+_PLAIN = (
+    *("reg:squarederror", "reg:linear", "reg:squaredlogerror", "reg:pseudohubererror"),
+    *("reg:absoluteerror", "reg:quantileerror", "reg:expectileerror"),
+    *("rank:ndcg", "rank:pairwise", "rank:map"),
+)
+_SORTS_QUANTILES = [3, 4]  # from this version on
+
+# The fields of each part of the model.
+_LEARNER = "attributes feature_names feature_types gradient_booster learner_model_param objective"
+_SETTINGS = "base_score boost_from_average num_class num_feature num_target"
+_BOOSTER = "name model gbtree weight_drop"
+_FOREST = "cats gbtree_model_param iteration_indptr tree_info trees weight_drop"
+_TREE = (
+    "base_weights categories categories_nodes categories_segments categories_sizes default_left id "
+    "left_children loss_changes parents right_children split_conditions split_indices split_type "
+    "sum_hessian tree_param"
+)
+_SPLIT_TYPES = (0, 1)  # by a threshold, and by categories
 
 
 def read(model: Any, table: Table) -> Ensemble:
     booster = model.get_booster() if hasattr(model, "get_booster") else model
-    learner = load_ubjson(bytes(booster.save_raw("ubj")))["learner"]
-    body = learner["gradient_booster"]
-    if body["name"] == "gblinear":
-        raise Declined("the booster is linear")
-    forest = body.get("gbtree", body)["model"]
+    document = load_ubjson(bytes(booster.save_raw("ubj")))
+    learner = document["learner"]
+    forest = _checked_forest(learner)
     trees = forest["trees"]
     # The scikit-learn classes stop at the best iteration, and Booster.predict does not.
     if booster is not model and "best_iteration" in learner["attributes"]:
         trees = trees[: forest["iteration_indptr"][model.best_iteration + 1]]
-    if any(int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in trees):
-        raise Declined("the model has vector leaves (multi_output_tree)")
 
     def joined(key: str, dtype: Any = int) -> Array:
         return np.concatenate([tree[key] for tree in trees], dtype=dtype, casting="unsafe")
 
+    check_known("kind of split", np.flatnonzero(np.bincount(joined("split_type"))), _SPLIT_TYPES)
     sizes = np.array([len(tree["left_children"]) for tree in trees])
-    left, right = joined("left_children"), joined("right_children")
+    left = joined("left_children")
+    right = joined("right_children")
+    missing_left = joined("default_left", bool)
+    condition = joined("split_conditions", np.float32)  # a split's threshold, or a leaf's value
     columns = _find_columns(model, table)
     column = columns.take(joined("split_indices"), mode="clip")  # a pruned node has none
-    condition = joined("split_conditions", np.float32)
-    missing_left, categories = joined("default_left", bool), _categories(trees, sizes)
-    listed = [*categories]  # XGBoost sends a set's members to the right
-    left[listed], right[listed] = right[listed], left[listed]
-    missing_left[listed] = ~missing_left[listed]
-    dart = np.repeat(body.get("weight_drop", [1.0] * len(trees))[: len(trees)], sizes)
 
-    objective, settings = learner["objective"]["name"], learner["learner_model_param"]
-    width = max(int(settings["num_class"]), int(settings.get("num_target", 1)))
-    base = np.broadcast_to(json.loads(settings["base_score"]), width).astype(float)
-    base = logit(base) if objective in _LOGISTIC else np.log(base) if objective in _LOGGED else base
+    # XGBoost sends the listed categories to the right, so those splits are mirrored.
+    listed = _listed_codes(trees, sizes)
+    mirrored = [*listed]
+    left[mirrored], right[mirrored] = right[mirrored], left[mirrored]
+    missing_left[mirrored] = ~missing_left[mirrored]
+
+    # Dropout gives each tree a weight. Older versions keep them outside the forest.
+    weights = forest.get("weight_drop", learner["gradient_booster"].get("weight_drop", ()))
+    weights = np.array(weights[: len(trees)] if len(weights) else np.ones(len(trees)), float)
+    leaf = (condition * np.repeat(weights, sizes))[left < 0]
+
+    objective = learner["objective"]["name"]
+    base = _base(learner["learner_model_param"], objective)
     read_values = partial(
         _values,
         model,
         stored=forest.get("cats", {}),  # since 3.1, the training levels set the codes
         columns=columns,
-        coded=np.unique(column[listed]),
+        coded=np.unique(column[mirrored]),
     )
     return Ensemble(
         values=read_values(table),
@@ -70,24 +93,50 @@ def read(model: Any, table: Table) -> Ensemble:
         left=left,
         right=right,
         missing_left=missing_left,
-        leaf=np.where(left < 0, condition * dart, 0)[:, None],
+        leaf=leaf[:, None],
         base=base,
-        head=_head(model, objective, width),
+        head=_head(model, objective, len(base), version=list(document["version"])),
         first_sum=np.array(forest["tree_info"][: len(trees)]),
-        categories=categories,
+        categories=listed_categories(listed),
         rounding=float(np.finfo(np.float32).eps),
     )
 
 
-def _categories(trees: list[dict[str, Any]], sizes: Array) -> dict[int, Array]:
-    return {
-        int(root + node): tree["categories"][start : start + size]
-        for tree, root in zip(trees, np.cumsum(sizes) - sizes, strict=True)
-        for node, start, size in zip(
-            *(tree[f"categories_{part}"] for part in ("nodes", "segments", "sizes")), strict=True
-        )
-        if tree["left_children"][node] >= 0
-    }
+def _checked_forest(learner: dict[str, Any]) -> dict[str, Any]:
+    """Return the part that holds the trees, or decline a model of another form."""
+    body = learner["gradient_booster"]
+    if body["name"] == "gblinear":
+        raise Declined("the booster is linear")
+    check_known("booster", [body["name"]], ("gbtree", "dart"))
+    forest = body.get("gbtree", body)["model"]
+    trees = forest["trees"]
+    if any(int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in trees):
+        raise Declined("the model has vector leaves (multi_output_tree)")
+    check_known("field", learner, _LEARNER.split())
+    check_known("field", learner["learner_model_param"], _SETTINGS.split())
+    check_known("field", body, _BOOSTER.split())
+    check_known("field", forest, _FOREST.split())
+    check_known("node field", set().union(*trees), _TREE.split())
+    return forest
+
+
+def _base(settings: dict[str, str], objective: str) -> Array:
+    """The model stores its starting point as a prediction, so the link is undone."""
+    n_sums = max(int(settings["num_class"]), int(settings.get("num_target", 1)))
+    base = np.broadcast_to(json.loads(settings["base_score"]), n_sums).astype(float)
+    if objective in _LOGISTIC:
+        return logit(base)
+    return np.log(base) if objective in _LOGGED else base
+
+
+def _listed_codes(trees: list[dict[str, Any]], sizes: Array) -> dict[int, Array]:
+    listed = {}
+    for tree, root in zip(trees, np.cumsum(sizes) - sizes, strict=True):
+        parts = tree["categories_nodes"], tree["categories_segments"], tree["categories_sizes"]
+        for node, start, size in zip(*parts, strict=True):
+            if tree["left_children"][node] >= 0:  # it was not pruned
+                listed[int(root + node)] = tree["categories"][start : start + size]
+    return listed
 
 
 def _find_columns(model: Any, table: Table) -> Array:
@@ -105,11 +154,14 @@ def _values(
     model: Any, table: Table, stored: dict[str, Any], columns: Array, coded: Array
 ) -> Array:
     """What a sparse matrix does not store is missing, as is the model's own marker."""
-    levels = {j: numbered(()) for j in {*range(table.n_columns)} - {*columns.tolist()}}
+    unused = {*range(table.n_columns)} - {*columns.tolist()}
+    levels: dict[int, dict[Any, int]] = {j: {} for j in unused}  # they may hold text
     for j, given in category_columns(table).items():
-        if j not in levels and stored.get("enc"):
+        if j in unused:
+            continue
+        if stored.get("enc"):
             levels[j] = _recode(given, stored, int(columns.searchsorted(j)), _is_pandas(table))
-        elif j not in levels:
+        else:
             levels[j] = numbered(given)
     values = tree_values(table, np.float32, levels, absent=np.nan)
     marker = getattr(model, "missing", None)
@@ -142,19 +194,25 @@ def _recode(
     return {level: code_of[key] for level, key in zip(levels, keys, strict=True) if key in code_of}
 
 
-def _head(model: Any, objective: str, width: int) -> heads.Head:
-    if objective in ("binary:hinge", "binary:logitraw"):
-        raise Declined(f"it does not know the objective {objective}")
-    multiclass = objective.startswith("multi:")
+def _head(model: Any, objective: str, n_sums: int, version: list[int]) -> heads.Head:
+    check_known("objective", [objective], (*_LOGISTIC, *_LOGGED, *_MULTICLASS, *_PLAIN))
     if hasattr(model, "classes_"):
-        if not multiclass and (width > 1 or objective not in _LOGISTIC):
+        if objective not in _MULTICLASS and (n_sums > 1 or objective not in _LOGISTIC):
             raise Declined("it does not know this classifier's objective, or its several labels")
         return heads.classification_head(model.classes_)
     if objective == "multi:softmax":
-        return heads.classification_head(np.arange(width, dtype=np.float32), None)
-    if objective in _LOGISTIC or multiclass:
-        return heads.regression_head(heads.softmax if multiclass else heads.sigmoid)
-    return heads.regression_head(np.exp if objective in _LOGGED else heads.identity)
+        return heads.classification_head(np.arange(n_sums, dtype=np.float32), probabilities=None)
+    if objective == "multi:softprob":
+        return heads.regression_head(heads.softmax)
+    if objective in _LOGISTIC:
+        return heads.regression_head(heads.sigmoid)
+    if objective in _LOGGED:
+        return heads.regression_head(np.exp)
+    if objective == "reg:expectileerror" and n_sums > 1:
+        raise Declined("it does not know how the model combines several expectiles")
+    if objective == "reg:quantileerror" and version >= _SORTS_QUANTILES:
+        return heads.regression_head(np.sort)  # so that a row's quantiles cannot cross
+    return heads.regression_head()
 
 
 READERS = {
