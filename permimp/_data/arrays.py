@@ -10,11 +10,16 @@ from permimp._data.table import Mixer, Move, Table, extreme_rows
 from permimp._utils.arrays import Array, slices
 from permimp._utils.memory import Share, items_per_chunk
 
+_MANY_COPIES = 4  # of each row in one move; then each column of X stays in the cache
+_FEW_COLUMNS = 8  # under one column in so many, picking values beats copying whole rows
+_LARGE_ARRAY = 2**17  # bytes
+
 
 class ArrayTable(Table):
     def __init__(self, native: Array) -> None:
         self.native = native
-        self.n_rows, self.n_columns = native.shape[0], native.shape[-1]
+        self.n_rows = native.shape[0]
+        self.n_columns = native.shape[-1]
         self.is_matrix = native.ndim == 2
 
     @property
@@ -26,12 +31,13 @@ class ArrayTable(Table):
         return max(8, self.native.itemsize) * self.native[0].size
 
     def mix(self, moves: Sequence[Move]) -> Array:
-        moves = [*map(self._fewest_columns, moves)]
+        moves = [self._fewest_columns(move) for move in moves]
         mixed = self._gather(np.concatenate([move.rows for move in moves]))
         start = 0
         for columns, rows, donors in moves:
-            part, start = mixed[start : start + len(rows)], start + len(rows)
-            if self.is_matrix and 4 * self.n_rows < len(rows):  # the columns stay in the cache
+            part = mixed[start : start + len(rows)]
+            start += len(rows)
+            if self.is_matrix and len(rows) > _MANY_COPIES * self.n_rows:
                 for j in columns.tolist():
                     part[:, j] = self.native[:, j].take(donors)
             elif len(columns):
@@ -39,19 +45,19 @@ class ArrayTable(Table):
         return mixed
 
     def _fewest_columns(self, move: Move) -> Move:
-        """Giving most columns to a row is the same as giving the others to its donor."""
+        """If most columns come from the donor, start from the donor and move the others."""
         if 2 * len(move.columns) <= self.n_columns:
             return move
         return Move(np.delete(np.arange(self.n_columns), move.columns), move.donors, move.rows)
 
     def _gather(self, rows: Array) -> Array:
-        # ``take`` is the faster, but first copies the whole of an array that is not contiguous.
+        # ``take`` is faster than indexing, but it first copies an array that is not contiguous.
         if self.is_matrix and self.native.flags.f_contiguous:
             return self.native.T.take(rows, 1).T
         return self.native.take(rows, 0) if self.native.flags.c_contiguous else self.native[rows]
 
     def _values(self, rows: Array, columns: Array) -> Array:
-        if self.is_matrix and 8 * len(columns) < self.n_columns:
+        if self.is_matrix and _FEW_COLUMNS * len(columns) < self.n_columns:
             return self.native[rows[:, None], columns]
         if len(columns) == 1:
             return self.native[rows, ..., columns[0], None]
@@ -85,12 +91,15 @@ class ArrayTable(Table):
 
     def mixer(self, rows: Array) -> Mixer:
         plain = type(self.native) is np.ndarray and self.native.dtype.kind in "fiub"
-        large = len(rows) * self.row_bytes > 2**17
+        large = len(rows) * self.row_bytes > _LARGE_ARRAY
         return _OneCopy(self, rows) if plain and large else Mixer(self, rows)
 
 
 class _OneCopy(Mixer):
-    """Copying a large array for each shuffle can cost more than a cheap model does."""
+    """Reuses one copy of X, and overwrites only the shuffled columns.
+
+    Copying a large array for each shuffle can cost more than a cheap model does.
+    """
 
     def __init__(self, table: Table, rows: Array) -> None:
         super().__init__(table, rows)
@@ -100,9 +109,10 @@ class _OneCopy(Mixer):
 
     def mix(self, columns: Array, donors: Array) -> Array:
         if columns is not self._columns:
-            # Putting back what was there, not what should be, keeps the traces of any writing.
+            # Put back what the copy held, so that ``is_intact`` sees if the model wrote to it.
             self._copy[..., self._columns] = self._displaced
-            self._columns, self._displaced = columns, self._copy[..., columns]
+            self._columns = columns
+            self._displaced = self._copy[..., columns]
             self._source = self.table.select(columns)
         if len(columns):
             self._copy[..., columns] = self._source[donors]

@@ -11,13 +11,15 @@ MOST_COLUMNS = 2000  # time and memory grow with its square
 
 
 def associations(table: Table) -> Array:
-    """Return columns × columns values from 0 to 1. Only the diagonal is without meaning."""
+    """Return columns × columns values from 0 to 1. The diagonal has no meaning."""
     if table.is_sparse:
         return np.abs(_sparse_correlations(table)).clip(0, 1)
-    n_rows, ranks, categories = table.n_rows, column_ranks(table), {}
+    n_rows = table.n_rows
+    ranks = column_ranks(table)
+    categories = {}
     for j in np.flatnonzero(~ranks.any(axis=0)).tolist():
         codes = table.codes(np.array([j]))
-        # With under two rows a level, a few chance pairs would decide: these are identifiers.
+        # A column with under two rows for each level is an identifier, and is left out.
         if 1 < codes.max() + 1 <= n_rows / 2 and column_numbers(table, j) is None:
             categories[j] = _indicators(codes)
     found = np.abs(ranks.T @ ranks) / n_rows
@@ -29,7 +31,7 @@ def associations(table: Table) -> Array:
 
 
 def _sparse_correlations(table: Table) -> Array:
-    """Zeros share one rank. Counted from there, the ranks are as sparse as X."""
+    """Subtract the rank of 0 from the ranks, which leaves them as sparse as X."""
     columns = []
     for j in range(table.n_columns):
         values = table.column(j).astype(float)
@@ -54,8 +56,10 @@ def _correlation_ratios(levels: sparse.csr_array, ranks: Array) -> Array:
 
 def _cramers_v(categories: list[sparse.csr_array]) -> Array:
     """Return Cramér's V of each pair, with Bergsma's correction for bias."""
-    sizes, n_rows = np.array([levels.shape[0] for levels in categories]), categories[0].shape[1]
-    everything, owners = sparse.vstack(categories).T.tocsr(), np.repeat(range(len(sizes)), sizes)
+    sizes = np.array([levels.shape[0] for levels in categories])
+    n_rows = categories[0].shape[1]
+    everything = sparse.vstack(categories).T.tocsr()
+    owners = np.repeat(range(len(sizes)), sizes)
     crossed = (levels @ everything for levels in categories)
     phi2 = np.array([np.bincount(owners[table.indices], table.data**2) - 1 for table in crossed])
     phi2 = np.maximum(phi2 - np.outer(sizes - 1, sizes - 1) / (n_rows - 1), 0)

@@ -20,7 +20,8 @@ from permimp._data.tensors import TensorTable, is_tensor, tensor_to_array
 from permimp._utils.arrays import Array
 from permimp._utils.errors import listing
 
-_HEAVIEST = 1e300
+_HEAVIEST = 1e300  # sum of weights
+_DOCUMENT_BYTES = 4096  # a guess at what a model makes of one document
 
 
 def _wrapped(values: Any) -> Any:
@@ -73,11 +74,12 @@ class DocumentTable(Table):
     odd_rows = np.arange(0)
 
     def __init__(self, native: Any) -> None:
-        self.native, self.n_rows = native, len(native)
+        self.native = native
+        self.n_rows = len(native)
 
     @property
     def row_bytes(self) -> float:
-        return 4096  # the documents are shared, but the model will expand each
+        return _DOCUMENT_BYTES
 
     def mix(self, moves: Sequence[Move]) -> Any:
         sources = [move.donors if len(move.columns) else move.rows for move in moves]
@@ -174,9 +176,10 @@ class Dataset:
         groups: Any = None,
         is_batch: bool = False,
     ) -> "Dataset":
-        """A batch of a stream may have one row, or no weight."""
+        """Check the arguments. A batch of a stream may have one row, or only weights of 0."""
         table = as_table(X)
-        n, least = table.n_rows, 1 if is_batch else 2
+        n = table.n_rows
+        least = 1 if is_batch else 2
         if n < least:
             raise ValueError(
                 f"X has {n} row{'' if n == 1 else 's'} (n_samples={n}); at least {least} are "
@@ -202,7 +205,7 @@ class Dataset:
         return cls(table, names, y, weights, {}, positions, n, labels)
 
     def take(self, rows: Array, *, table: Table | None = None) -> "Dataset":
-        """Keep some rows. ``table`` stands in for theirs where no copy of X is wanted."""
+        """Keep some rows. Pass a ``table`` to use it in place of a copy of those rows of X."""
         return Dataset(
             self.table.take(rows) if table is None else table,
             self.names,

@@ -65,7 +65,8 @@ class Encoding:
 
     def __init__(self, table: Table) -> None:
         if table.is_sparse:
-            self._matrix, self._sources = table.numeric(), np.arange(table.n_columns)
+            self._matrix = table.numeric()
+            self._sources = np.arange(table.n_columns)
             return
         blocks = [self._encode(table, j) for j in range(table.n_columns)]
         self._matrix = np.hstack(blocks)

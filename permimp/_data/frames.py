@@ -124,7 +124,7 @@ class FrameTable(Table):
 
 
 class PandasTable(FrameTable):
-    """narwhals addresses columns by label, and pandas allows labels of any type."""
+    """A pandas frame, whose column labels may be of any type. narwhals would need strings."""
 
     @cached_property
     def n_bytes(self) -> int:
@@ -133,7 +133,8 @@ class PandasTable(FrameTable):
     @cached_property
     def _array(self) -> ArrayTable | None:
         """The same values, if they share one numeric dtype. pandas is slow column by column."""
-        X, dtypes = self.native, set(self.native.dtypes)
+        X = self.native
+        dtypes = set(self.native.dtypes)
         plain = type(X) is nw.get_native_namespace(self._frame).DataFrame and not X.attrs
         numeric = all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in dtypes)
         return ArrayTable(X.to_numpy()) if plain and numeric and len(dtypes) == 1 else None
@@ -181,21 +182,24 @@ class PandasTable(FrameTable):
     def mix(self, moves: Sequence[Move]) -> Any:
         if self._array is None:
             return super().mix(moves)
-        X, rows = self.native, np.concatenate([move.rows for move in moves])
+        X = self.native
+        rows = np.concatenate([move.rows for move in moves])
         return type(X)(self._array.mix(moves), X.index.take(rows), X.columns, copy=False)
 
     def _assemble(self, rows: Array, sources: dict[int, Array]) -> Any:
-        X, pandas = self.native, nw.get_native_namespace(self._frame)
+        X = self.native
+        pandas = nw.get_native_namespace(self._frame)
         if type(X) is pandas.DataFrame and 2 * len(sources) > self.n_columns and not X.attrs:
             # Building a frame is faster than replacing most of its columns.
             moved = {
                 j: _moved(column, sources.get(j, rows)) for j, column in enumerate(self._columns)
             }
             mixed = pandas.DataFrame(moved, copy=False)
-            mixed.index, mixed.columns = X.index.take(rows), X.columns
+            mixed.index = X.index.take(rows)
+            mixed.columns = X.columns
             return mixed
         whole = len(rows) == self.n_rows and (rows == np.arange(len(rows))).all()
-        # From pandas 3 on, a shallow copy is made deep by whoever writes to it.
+        # From pandas 3 on, writing to a shallow copy does not change the original.
         mixed = X.copy(deep=pandas.__version__.startswith(("1.", "2."))) if whole else X.take(rows)
         for j, source in sources.items():
             mixed.isetitem(j, _moved(self._columns[j], source, mixed.index))
@@ -209,7 +213,8 @@ class PandasTable(FrameTable):
         for j in range(self.n_columns):
             known = [table for table in (self, other) if table.levels(j) is not None]
             if known and joined.iloc[:, j].dtype != "category":  # their levels differ
-                column, dtype = joined.iloc[:, j], known[0].native.dtypes.iloc[j]
+                column = joined.iloc[:, j]
+                dtype = known[0].native.dtypes.iloc[j]
                 levels = [
                     *dtype.categories,
                     *(known[-1].levels(j) or ()),

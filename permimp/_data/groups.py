@@ -154,7 +154,8 @@ def unique_names(names: Iterable[str]) -> list[str]:
     """Number the names that come again."""
     unique: dict[str, None] = {}
     for name in names:
-        candidate, count = name, 1
+        candidate = name
+        count = 1
         while candidate in unique:
             count += 1
             candidate = f"{name} ({count})"

@@ -10,6 +10,10 @@ from scipy import sparse
 from permimp._data.table import Move, Table, combine_codes, factorize
 from permimp._utils.arrays import Array, ranges
 
+_FEW_STRETCHES = 8
+_BYTES_PER_ROW = 16
+_BYTES_PER_ENTRY = 24
+
 
 class SparseTable(Table):
     is_sparse = True
@@ -38,11 +42,12 @@ class SparseTable(Table):
 
     @property
     def row_bytes(self) -> float:
-        return 16 + 24 * self._csr.nnz / self.n_rows
+        return _BYTES_PER_ROW + _BYTES_PER_ENTRY * self._csr.nnz / self.n_rows
 
     def mix(self, moves: Sequence[Move]) -> Any:
-        csr, edges = self._csr, [_edges(move.columns, self.n_columns) for move in moves]
-        if max(map(len, edges)) > 8 + csr.nnz / self.n_rows:
+        csr = self._csr
+        edges = [_edges(move.columns, self.n_columns) for move in moves]
+        if max(map(len, edges)) > _FEW_STRETCHES + csr.nnz / self.n_rows:
             entries, counts = map(np.concatenate, zip(*map(self._by_entry, moves), strict=True))
             indptr = np.append(0, np.cumsum(counts))
         else:
@@ -54,8 +59,13 @@ class SparseTable(Table):
         return mixed.asformat(self.native.format)
 
     def _by_stretch(self, moves: Sequence[Move], all_edges: list[Array]) -> tuple[Array, Array]:
-        """A mixed row is made of stretches of storage, in turn the row's own and the donor's."""
-        bounds, counts = [], []
+        """Return the stored entries of the mixed rows, and where each row starts among them.
+
+        If columns 3 and 4 of 9 move, a row has three stretches: columns 0 to 2 from itself, 3 and
+        4 from its donor, and 5 to 8 from itself.
+        """
+        bounds = []
+        counts = []
         for (_, rows, donors), edges in zip(moves, all_edges, strict=True):
             odd = np.arange(len(edges) - 1) % 2 == 1
             origins = np.where(odd, donors[:, None], rows[:, None]) * np.int64(self.n_columns)
@@ -66,15 +76,21 @@ class SparseTable(Table):
         return ranges(starts, stops), np.append(0, ends)
 
     def _by_entry(self, move: Move) -> tuple[Array, Array]:
-        """With more stretches than entries, look at each entry. Also count those of each row."""
-        csr, moved = self._csr, np.zeros(self.n_columns, dtype=bool)
+        """Return the stored entries of the mixed rows, and how many each row has.
+
+        This looks at each entry, which is faster when there are more stretches than entries.
+        """
+        csr = self._csr
+        moved = np.zeros(self.n_columns, dtype=bool)
         moved[move.columns] = True
         sources = np.append(move.rows, move.donors)
-        starts, stops = csr.indptr[sources], csr.indptr[sources + 1]
+        starts = csr.indptr[sources]
+        stops = csr.indptr[sources + 1]
         entries = ranges(starts, stops)
         given, row = np.divmod(np.repeat(np.arange(len(sources)), stops - starts), len(move.rows))
         kept = moved[csr.indices[entries]] == given
-        entries, row = entries[kept], row[kept]
+        entries = entries[kept]
+        row = row[kept]
         order = np.argsort(row * self.n_columns + csr.indices[entries], kind="stable")
         return entries[order], np.bincount(row, minlength=len(move.rows))
 
@@ -115,8 +131,10 @@ class SparseTable(Table):
 
     @cached_property
     def odd_rows(self) -> Array:
-        data, starts = self._csc.data, self._csc.indptr
-        filled, found = np.diff(starts) > 0, [np.arange(0)]
+        data = self._csc.data
+        starts = self._csc.indptr
+        filled = np.diff(starts) > 0
+        found = [np.arange(0)]
         column = np.repeat(np.arange(filled.sum()), np.diff(starts)[filled])
         for ufunc in (np.maximum, np.fmin, np.fmax) if len(data) else ():
             best = ufunc.reduceat(data, starts[:-1][filled])[column]

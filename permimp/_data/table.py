@@ -11,6 +11,8 @@ from scipy import sparse
 
 from permimp._utils.arrays import Array
 
+_PIECES = 256
+
 
 class Move(NamedTuple):
     """The ``rows`` of X, with the values in ``columns`` taken from the rows ``donors``."""
@@ -21,7 +23,7 @@ class Move(NamedTuple):
 
 
 class Table(ABC):
-    """X, which is never written to. Whatever a method hands to a model is the model's to keep."""
+    """X, which is never written to. A model only ever gets copies, so it may write to them."""
 
     native: Any
     n_rows: int
@@ -138,13 +140,14 @@ class Mixer:
     """Mixes the same rows many times. A subclass may hand out one copy again and again."""
 
     def __init__(self, table: Table, rows: Array) -> None:
-        self.table, self.rows = table, rows
+        self.table = table
+        self.rows = rows
 
     def mix(self, columns: Array, donors: Array) -> Any:
         return self.table.mix([Move(columns, self.rows, donors)])
 
     def is_intact(self) -> bool:
-        """Tell, at the end, whether each mix was right. A model that writes can spoil them."""
+        """Tell, after the last mix, that the model has not written to a copy that was reused."""
         return True
 
 
@@ -152,18 +155,29 @@ def extreme_rows(values: Array) -> Array:
     """Return rows with each column's least number, greatest number and first NaN."""
     if values.flags.f_contiguous and not np.isnan(values.max()):
         return np.union1d(values.argmin(axis=0), values.argmax(axis=0))
-    # argmax would turn the whole array over, so first find the piece of rows that has each value.
-    size, columns = max(256, len(values) // 256), np.arange(values.shape[1])
-    starts, found = np.arange(0, len(values), size), []
-    for ufunc in (np.maximum, np.fmin, np.fmax):  # the first finds NaN if there is any
-        pieces = np.array([ufunc.reduce(values[start : start + size]) for start in starts])
-        best = ufunc.reduce(pieces)
-        first = starts[((pieces == best) | (np.isnan(pieces) & np.isnan(best))).argmax(axis=0)]
-        inside = values[np.minimum(first + np.arange(size)[:, None], len(values) - 1), columns]
-        found.append(first + ((inside == best) | (np.isnan(inside) & np.isnan(best))).argmax(0))
-        if ufunc is np.fmin and not np.isnan(values[found[0], columns]).any():
-            break
+    # np.maximum gives NaN if the column has one, and else the greatest number.
+    found = [_first_row_with(np.maximum, values), _first_row_with(np.fmin, values)]
+    if np.isnan(values[found[0], np.arange(values.shape[1])]).any():
+        found.append(_first_row_with(np.fmax, values))
     return np.unique(found)
+
+
+def _first_row_with(extreme: np.ufunc, values: Array) -> Array:
+    """Find each column's extreme value: first the piece of rows that has it, and then the row.
+
+    ``argmax`` over the rows would transpose the whole array, which is several times slower.
+    """
+    size = max(_PIECES, len(values) // _PIECES)
+    starts = np.arange(0, len(values), size)
+    by_piece = np.array([extreme.reduce(values[start : start + size]) for start in starts])
+    best = extreme.reduce(by_piece)
+
+    def first_match(candidates: Array) -> Array:
+        return ((candidates == best) | (np.isnan(candidates) & np.isnan(best))).argmax(axis=0)
+
+    first = starts[first_match(by_piece)]
+    rows = np.minimum(first + np.arange(size)[:, None], len(values) - 1)
+    return first + first_match(values[rows, np.arange(values.shape[1])])
 
 
 def factorize(values: Array) -> Array:

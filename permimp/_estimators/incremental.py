@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator
 
+from permimp._algorithms import ALGORITHMS
 from permimp._data import Dataset, Table, as_array, as_table, resolve_groups
 from permimp._engine.inputs import CheckedInputs
 from permimp._engine.measurement import Measurement
@@ -15,7 +16,7 @@ from permimp._engine.reporting import meaning_of
 from permimp._results.records import Errors
 from permimp._scoring.binding import may_be_row_mean
 from permimp._utils.arrays import Array
-from permimp._utils.checks import check_count, check_share
+from permimp._utils.checks import check_choice, check_count, check_share
 from permimp._utils.errors import listing
 from permimp._utils.seeds import draw_seed
 from permimp._utils.workers import Workers
@@ -91,14 +92,17 @@ class IncrementalImportance(BaseEstimator):
         """
         check_share("smoothing", self.smoothing)
         check_count("reservoir_size", self.reservoir_size)
+        check_choice("algorithm", self.algorithm, ALGORITHMS)
         data = Dataset.check(X, y, sample_weight, self.feature_names, is_batch=True)
-        weights, data = data.weights, replace(data, weights=None)  # they only enter the smoothing
+        weights = data.weights
+        data = replace(data, weights=None)  # the weights only enter the smoothing
         if hasattr(self, "_state"):
             state = dict(self._state, rng=copy.deepcopy(self._state["rng"]))
             table = _extended(as_table(state["reservoir"]), data.table)
         else:
             groups = resolve_groups(self.feature_groups, data.table, data.names)
-            rng, table = np.random.RandomState(draw_seed(self.random_state)), data.table
+            rng = np.random.RandomState(draw_seed(self.random_state))
+            table = data.table
             state = {"groups": groups, "rng": rng, "sums": np.zeros(len(groups) + 2)}
         workers = Workers(self.n_jobs, self.verbose)
         inputs = CheckedInputs.of_groups(
@@ -117,15 +121,16 @@ class IncrementalImportance(BaseEstimator):
 
     def __sklearn_clone__(self) -> Self:
         """Share the model, which is fitted and may be trained further by its owner."""
-        twin = copy.copy(self)
-        twin.estimator = None
-        twin = BaseEstimator.__sklearn_clone__(twin)
-        twin.estimator = self.estimator
-        return twin
+        without_model = copy.copy(self)
+        without_model.estimator = None
+        clone = BaseEstimator.__sklearn_clone__(without_model)
+        clone.estimator = self.estimator
+        return clone
 
     def _draw(self, rows: Array, rng: np.random.RandomState) -> tuple[Array, Array]:
         """Return each new row's donor, and the rows that the reservoir holds afterwards."""
-        slots, donors = list(range(rows[0])), []
+        slots = list(range(rows[0]))
+        donors = []
         for row, (take, put) in zip(rows.tolist(), rng.rand(len(rows), 2).tolist(), strict=True):
             donors.append(slots[int(take * len(slots))] if slots else row)
             if len(slots) < self.reservoir_size:
@@ -140,7 +145,7 @@ class IncrementalImportance(BaseEstimator):
         table: Table,
         rows: Array,
         donors: Array,
-        given: Array | None,
+        sample_weight: Array | None,
         state: dict[str, Any],
     ) -> None:
         groups = list(inputs.groups.values())
@@ -165,8 +170,8 @@ class IncrementalImportance(BaseEstimator):
 
         keep = 1 - self.smoothing
         weights = self.smoothing * keep ** np.arange(len(rows))[::-1] * (donors != rows)
-        weights *= 1 if given is None else given
-        # The last sum is that of the weights: 1 - keep ** t, where the rows have none of their own.
+        weights *= 1 if sample_weight is None else sample_weight
+        # The sums are each group's rise in loss, the loss itself, and last the weight of the rows.
         terms = np.vstack([rises, metric.row_losses(), np.ones(len(rows))])
         state["sums"] = keep ** len(rows) * state["sums"] + terms @ weights
         if not state["sums"][-1]:
@@ -191,7 +196,8 @@ def _remember_classes(state: dict[str, Any], y: Array, classes: Array) -> None:
             f"the classes {listing(earlier.tolist())}, but they are {listing(classes.tolist())}. "
             "Start again with an estimator that has classes_, or with a batch of every class."
         )
-    state["classes"], state["labels"] = classes, np.union1d(state.get("labels", y), y)
+    state["classes"] = classes
+    state["labels"] = np.union1d(state.get("labels", y), y)
 
 
 def _extended(reservoir: Table, batch: Table) -> Table:

@@ -59,12 +59,14 @@ def covered_importance(
         the fit. For several metrics, a dict of them.
     """
     check_count("n_repeats", n_repeats)
-    data, rng = Dataset.check(X, y, sample_weight, feature_names), as_random_state(random_state)
+    data = Dataset.check(X, y, sample_weight, feature_names)
+    rng = as_random_state(random_state)
     inputs = CheckedInputs.of(estimator, data, scoring, feature_groups, Workers(n_jobs, verbose))
-    groups = [*inputs.groups.values()]
+    groups = list(inputs.groups.values())
     check_size("n_repeats", max(len(groups), data.table.n_rows), n_repeats)
     scores = _normal_scores(data, inputs.model.is_classifier)
-    parts, information = _parts(data, scores[:, -1], rng), _Information(scores)
+    parts = _parts(data, scores[:, -1], rng)
+    information = _Information(scores)
     weights = np.ones(len(scores)) if data.weights is None else data.weights
     means = np.array([information.means(columns, parts, weights) for columns in groups])
 
@@ -110,7 +112,9 @@ def _from_row_losses(measurement: Measurement, k: int, parts: list[Array], donor
 
 def _from_scores(measurement: Measurement, k: int, parts: list[Array], donors: Array) -> Array:
     """The same for a metric that needs all the rows of a part at once."""
-    algorithm, inputs, drops = measurement.algorithm, measurement.inputs, []
+    algorithm = measurement.algorithm
+    inputs = measurement.inputs
+    drops = []
     y = as_array(inputs.data.y).ravel()
     if any(len(np.unique(y[rows])) < 2 for rows in parts):
         raise ValueError(
@@ -133,7 +137,8 @@ def _from_scores(measurement: Measurement, k: int, parts: list[Array], donors: A
 
 def _normal_scores(data: Dataset, classifies: bool) -> Array:
     """Return the ranks of X, and last of y, as standard normal values. A gap is 0."""
-    table, y = data.table, as_array(data.y).ravel()
+    table = data.table
+    y = as_array(data.y).ravel()
     if table.n_columns > _MOST_COLUMNS:
         raise ValueError(
             f"covered_importance takes at most {_MOST_COLUMNS:,} columns, and X has "
@@ -143,11 +148,10 @@ def _normal_scores(data: Dataset, classifies: bool) -> Array:
     numeric = len(y) == table.n_rows and y.dtype.kind in "fiu" and not classifies
     if not (two_valued or numeric):
         raise ValueError("covered_importance needs y to be one numeric or binary target.")
+    target = factorize(y) if two_valued else y
     scores = np.empty((table.n_rows, table.n_columns + 1))
     for j, name in enumerate([*data.names, "y"]):
-        numbers = (
-            column_numbers(table, j) if j < table.n_columns else factorize(y) if two_valued else y
-        )
+        numbers = column_numbers(table, j) if j < table.n_columns else target
         if numbers is None or numbers.ndim > 1:
             raise ValueError(
                 f"covered_importance needs numeric columns, and {name!r} is not. Encode it, or "
@@ -175,22 +179,37 @@ class _Information:
     """What some columns tell about the last one, row by row, in a Gaussian fit."""
 
     def __init__(self, scores: Array) -> None:
-        self._scores, self._covariance = scores, ledoit_wolf(scores, assume_centered=True)[0]
+        self._scores = scores
+        self._covariance = ledoit_wolf(scores, assume_centered=True)[0]
         self._precision = np.linalg.pinv(self._covariance, hermitian=True)
         self._solved = scores @ self._precision
 
     def means(self, group: Array, parts: list[Array], weights: Array) -> Array:
-        """Return m⁺, -m⁻, -h⁺ and h⁻ for each part. The group tells m, of which others cover h."""
-        y, S, P = self._scores[:, -1], self._covariance, self._precision
-        slopes = np.linalg.lstsq(S[np.ix_(group, group)], S[group, -1], rcond=None)[0]
-        alone = _log_density(y - self._scores[:, group] @ slopes, S[-1, -1] - S[-1, group] @ slopes)
-        shift = np.linalg.lstsq(P[np.ix_(group, group)], P[group, -1], rcond=None)[0]
-        rest, errors = P[-1, -1] - P[-1, group] @ shift, self._solved[:, -1]
-        without = _log_density((errors - self._solved[:, group] @ shift) / rest, 1 / rest)
-        own = alone - _log_density(y, S[-1, -1])
-        covered = own - (_log_density(errors / P[-1, -1], 1 / P[-1, -1]) - without)
+        """Return four means for each part of the rows.
+
+        The first two are the positive and the negative part of what the group tells about y. The
+        last two are the same for the share of that which the other columns cover, negated.
+        """
+        y = self._scores[:, -1]
+        covariance = self._covariance
+        precision = self._precision
+        inside = np.ix_(group, group)
+        errors = self._solved[:, -1]
+
+        # The log density of y, given no column, the group, all other columns, and all columns.
+        given_none = _log_density(y, covariance[-1, -1])
+        slopes = np.linalg.lstsq(covariance[inside], covariance[group, -1], rcond=None)[0]
+        variance = covariance[-1, -1] - covariance[-1, group] @ slopes
+        given_group = _log_density(y - self._scores[:, group] @ slopes, variance)
+        shift = np.linalg.lstsq(precision[inside], precision[group, -1], rcond=None)[0]
+        rest = precision[-1, -1] - precision[-1, group] @ shift
+        given_others = _log_density((errors - self._solved[:, group] @ shift) / rest, 1 / rest)
+        given_all = _log_density(errors / precision[-1, -1], 1 / precision[-1, -1])
+
+        own = given_group - given_none
+        covered = own - (given_all - given_others)
         terms = np.c_[own.clip(0), own.clip(max=0), -covered.clip(0), -covered.clip(max=0)]
-        return np.array([np.average(terms[rows], 0, weights[rows]) for rows in parts])
+        return np.array([np.average(terms[rows], axis=0, weights=weights[rows]) for rows in parts])
 
 
 def _log_density(errors: Array, variance: float) -> Array:

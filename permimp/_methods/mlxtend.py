@@ -59,7 +59,8 @@ def feature_importance_permutation(
     inputs = CheckedInputs.of(
         predict_method, Dataset.check(X, y), scoring, feature_groups, Workers()
     )
-    groups, n_rows = list(inputs.groups.values()), inputs.data.table.n_rows
+    groups = list(inputs.groups.values())
+    n_rows = inputs.data.table.n_rows
     check_size("num_rounds", len(groups), num_rounds)
     measurement = Measurement(inputs, len(groups) * num_rounds)
     drops = np.empty((len(groups), num_rounds))

@@ -80,10 +80,12 @@ def _sampled(
 
 
 def _enumerated(measurement: Measurement, groups: Sequence[Array], draws: Draws) -> Array:
+    """Shuffle every set of groups. Set number s has group g if bit g of s is 1."""
     count = len(groups)
     members = np.arange(2**count)[:, None] >> np.arange(count) & 1
     unions = [np.concatenate([groups[g] for g in range(count) if row[g]]) for row in members[1:]]
-    drops = np.insert(measurement.drops(unions, draws, measurement.inputs.workers), 0, 0, axis=1)
+    drops = measurement.drops(unions, draws, measurement.inputs.workers)
+    drops = np.insert(drops, 0, 0, axis=1)  # the empty set has no drop
     values = []
     for group in range(count):
         without = np.flatnonzero(members[:, group] == 0)
@@ -98,7 +100,8 @@ def _walked(
     measurement: Measurement, groups: Sequence[Array], order: Array, donors: Array
 ) -> Array:
     """Return each group's mean contribution on the way along one order and on the way back."""
-    count, columns = len(order), np.concatenate([groups[group] for group in order])
+    count = len(order)
+    columns = np.concatenate([groups[group] for group in order])
     ends = np.cumsum([len(groups[group]) for group in order])
     unions = [columns[:end] for end in ends] + [columns[end:] for end in ends[:-1]]
     workers = measurement.inputs.workers.quiet

@@ -7,7 +7,7 @@ import numpy as np
 from permimp._utils.arrays import Array
 from permimp._utils.errors import listing
 
-_TELLING_ROWS = 20
+_LEAST_ROWS = 20  # to tell from the probabilities how the labels are counted
 
 
 def classes_of(estimator: Any) -> Any:
@@ -53,7 +53,7 @@ def infer_classes(y: Array, scores: Array | None, earlier: Array | None) -> Arra
 
 def _fit_another_column(labels: Array, scores: Array) -> bool:
     """Tell whether the labels look counted from 1 or from -1, rather than from 0."""
-    if len(labels) < _TELLING_ROWS or labels.max() >= scores.shape[1]:
+    if len(labels) < _LEAST_ROWS or labels.max() >= scores.shape[1]:
         return False
     fit = {
         shift: scores[np.arange(len(labels)), labels + shift].mean()

@@ -12,6 +12,7 @@ Outputs: TypeAlias = dict[str, Array]  # by the name of the model's method
 
 LANES = 16  # numbers that compiled code handles at once
 LINE = 8  # float64 values in a cache line
+_LINE_BYTES = 64
 
 
 def slices(length: int, step: int) -> Iterator[slice]:
@@ -29,6 +30,6 @@ def ranges(starts: Array, stops: Array) -> Array:
 
 def aligned_zeros(size: int, dtype: Any = float) -> Array:
     """Return zeros that start on a cache line."""
-    array = np.zeros(size + 16, dtype=dtype)
-    skip = -array.ctypes.data % 64 // array.itemsize
+    array = np.zeros(size + LANES, dtype=dtype)
+    skip = -array.ctypes.data % _LINE_BYTES // array.itemsize
     return array[skip : skip + size]

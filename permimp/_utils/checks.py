@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-_LARGEST_RESULT = 4 * 2**30
+_GIB = 2**30
+_LARGEST_RESULT = 4 * _GIB
+_LONGEST_FIGURE = 10**15  # from here on, a count is written as a power of ten
 
 
 def is_integer(value: object) -> bool:
@@ -46,13 +48,13 @@ def check_size(what: str, *shape: int) -> None:
     if size > _LARGEST_RESULT:
         raise ValueError(
             f"The result would hold {' × '.join(map(figure, shape))} values "
-            f"({figure(size >> 30)} GiB; the limit on its size is {_LARGEST_RESULT >> 30} GiB). "
+            f"({figure(size // _GIB)} GiB; the limit on its size is {_LARGEST_RESULT // _GIB} GiB). "
             f"Lower {what}, or measure fewer feature_groups."
         )
 
 
 def figure(count: int) -> str:
-    return f"{count:,}" if count < 10**15 else f"{Decimal(int(count)):.1e}"
+    return f"{count:,}" if count < _LONGEST_FIGURE else f"{Decimal(int(count)):.1e}"
 
 
 def count_samples(max_samples: Any, n_rows: int) -> int:

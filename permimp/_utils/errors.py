@@ -1,4 +1,4 @@
-"""Warnings, the words of messages, and the error by which a fast path steps aside."""
+"""Warnings, lists in messages, and the exception that says a fast path does not apply."""
 
 import inspect
 import warnings
@@ -17,7 +17,9 @@ def listing(items: Sequence[object], most: int = 5) -> str:
 
 def warn(message: str) -> None:
     """Warn, pointing at the first caller outside this package."""
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame and frame.f_globals.get("__name__", "").startswith("permimp."):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, UserWarning, stacklevel=level)
