@@ -74,8 +74,10 @@ def real_scorers(inputs: CheckedInputs) -> list[Scorer]:
     """Return the scorers as functions that get the caller's object and a whole table."""
     if isinstance(inputs.model, Function):  # no scorer can call a plain function
         return inputs.scorers
-    if inputs.own_score and inputs.data.weights is None:  # few wrappers' ``score`` takes weights
-        return [Scorer(inputs.scorers[0].name, call_score)]
+    first = inputs.scorers[0]
+    # The ``score`` of a wrapper seldom takes weights, and that of a ranker takes no queries.
+    if inputs.own_score and inputs.data.weights is None and not first.takes_groups:
+        return [Scorer(first.name, call_score)]
     return [replace(scorer, recipe=None) for scorer in inputs.scorers]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 _GIB = 2**30
-_LARGEST_RESULT = 4 * _GIB
+_MOST_GIB = 4  # for a result
 _LONGEST_FIGURE = 10**15  # from here on, a count is written as a power of ten
 
 
@@ -45,10 +45,10 @@ def check_share(name: str, value: Any, *, ends: bool = False) -> None:
 def check_size(what: str, *shape: int) -> None:
     """Refuse a table of floats that would not fit in memory."""
     size = 8 * math.prod(map(int, shape))
-    if size > _LARGEST_RESULT:
+    if size > _MOST_GIB * _GIB:
         raise ValueError(
             f"The result would hold {' × '.join(map(figure, shape))} values "
-            f"({figure(size // _GIB)} GiB; the limit on its size is {_LARGEST_RESULT // _GIB} GiB). "
+            f"({figure(size // _GIB)} GiB; the limit on its size is {_MOST_GIB} GiB). "
             f"Lower {what}, or measure fewer feature_groups."
         )
 
