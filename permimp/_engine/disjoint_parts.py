@@ -1,4 +1,7 @@
-"""Standard errors for metrics that have no influence values, from disjoint parts of the rows."""
+"""Standard errors for metrics that have no influence values, from disjoint parts of the rows.
+
+Each part is shuffled and scored on its own, and the error comes from how the parts differ.
+"""
 
 from collections.abc import Sequence
 
@@ -12,70 +15,78 @@ from permimp.samplers._draws import BlockDraws, Draws, TooFewRows
 
 _MOST_PARTS = 10
 _LEAST_ROWS = 5  # of a part
+_SUM_TOLERANCE = 1e-6
 
 
 class DisjointPartErrors:
     """Cuts the rows at construction, so that too few of them are refused before any long work."""
 
     def __init__(self, measurement: Measurement, draws: Draws, seed: int) -> None:
-        self._measurement, self._draws, self._seed = measurement, draws, seed
-        n_groups = len(measurement.inputs.groups)
-        self._sets = [range(n_groups)] if draws.shared else [[g] for g in range(n_groups)]
-        self._labels = [self._cut(draws.units(groups[0])) for groups in self._sets]
+        self._measurement = measurement
+        self._draws = draws
+        self._seed = seed
+        # Groups that have the same donors share one cut.
+        groups = range(len(measurement.inputs.groups))
+        self._sets = [groups] if draws.shared else [[group] for group in groups]
+        self._cuts = [self._cut(draws.units(members[0])) for members in self._sets]
 
     def _cut(self, units: Array | None) -> Array:
-        """Deal whole units to the parts in turn, sorted by class so that each gets its share."""
-        inputs, n_rows = self._measurement.inputs, self._measurement.inputs.data.table.n_rows
-        labels = Evidence.of(inputs.data).labels
-        if labels is not None:
+        """Return each row's part. Units stay whole, and each part gets its share of each class."""
+        data = self._measurement.inputs.data
+        n_rows = data.table.n_rows
+        units = np.arange(n_rows) if units is None else units
+        labels = Evidence.of(data).labels
+        if labels is not None and len(np.unique(labels)) <= units.max() + 1:
             units = factorize(labels)
-        elif units is None:
-            units = np.arange(n_rows)
+        else:
+            labels = None
+
         classes = np.zeros(n_rows, dtype=int)
-        if inputs.model.classes is not None and as_array(inputs.data.y).size == n_rows:
-            classes = factorize(as_array(inputs.data.y).ravel())
-        counted = np.ones(n_rows, bool) if inputs.data.weights is None else inputs.data.weights > 0
-        n_units, present = units.max() + 1, np.unique(classes[counted])
+        if self._measurement.inputs.model.classes is not None and as_array(data.y).size == n_rows:
+            classes = factorize(as_array(data.y).ravel())
+        counted = np.ones(n_rows, bool) if data.weights is None else data.weights > 0
+        present = np.unique(classes[counted])
         fewest = min(len(np.unique(units[counted & (classes == c)])) for c in present)
-        swaps_blocks = isinstance(self._draws, BlockDraws)
-        most = min(_MOST_PARTS, fewest // (1 + swaps_blocks), counted.sum() // _LEAST_ROWS)
-        # A unit is filed under its rarest class.
-        rarity = np.where(counted, np.bincount(classes)[classes] * n_rows + classes, n_rows**2 * 2)
-        strata = np.full(n_units, rarity.max())
-        np.minimum.at(strata, units, rarity)
-        order = np.lexsort([np.random.RandomState(self._seed).permutation(n_units), strata])
+        least_units = 2 if isinstance(self._draws, BlockDraws) else 1  # blocks swap places
+        most = min(_MOST_PARTS, fewest // least_units, counted.sum() // _LEAST_ROWS)
+
+        strata = _rarest_classes(units, classes, counted)
         for count in range(most, 1, -1):
-            parts = (np.argsort(order) % count)[units]
+            if labels is None:
+                parts = _deal_units(strata, count, self._seed)[units]
+            else:
+                parts = _deal_labels(strata, count, np.unique(labels))[units]
             if len(np.unique((classes * count + parts)[counted])) == count * len(present):
                 return parts
         raise TooFewRows(
             f"intervals=True needs enough rows for two parts with every class in each, but "
-            f"there are {counted.sum()} rows, and the rarest class is in {fewest} of the rows "
-            "or of the sampler's units. Measure more rows, or use a metric that has intervals "
+            f"there are {counted.sum()} rows, and the rarest class is in {fewest} of the rows, "
+            "labels or units. Measure more rows, or use a metric that has intervals "
             'by default, such as "neg_log_loss".'
         )
 
     def variances(self, chosen: Sequence[int], means: Array) -> list[SamplingVariance]:
         """Return the variances of the ``chosen`` metrics, whose importances are ``means``."""
         found = [
-            self._measure(chosen, groups, labels, means[:, groups])
-            for groups, labels in zip(self._sets, self._labels, strict=True)
+            self._measure(chosen, groups, parts, means[:, groups])
+            for groups, parts in zip(self._sets, self._cuts, strict=True)
         ]
         return [SamplingVariance.stack(variances) for variances in zip(*found, strict=True)]
 
     def _measure(
-        self, chosen: Sequence[int], groups: Sequence[int], labels: Array, means: Array
+        self, chosen: Sequence[int], groups: Sequence[int], parts: Array, means: Array
     ) -> list[SamplingVariance]:
-        measurement, drops, baselines = self._measurement, [], []
+        measurement = self._measurement
         columns = list(measurement.inputs.groups.values())
-        for part in range(labels.max() + 1):
-            rows = np.flatnonzero(labels == part)
+        drops = []  # parts × metrics × groups
+        baselines = []  # parts × metrics
+        for part in range(parts.max() + 1):
+            rows = np.flatnonzero(parts == part)
             bound = measurement.scoring.bind(measurement.algorithm.baseline(rows), rows)
             metrics = [bound[k] for k in chosen]
-            draws = self._draws.within(rows, groups[0], self._seed + 1 + part)
             summaries = measurement.score(
-                [columns[g] for g in groups],
-                draws,
+                [columns[group] for group in groups],
+                self._draws.within(rows, groups[0], self._seed + 1 + part),
                 measurement.inputs.workers.quiet,
                 metrics=metrics,
                 rows=rows,
@@ -87,8 +98,38 @@ class DisjointPartErrors:
                 "intervals=True needs a finite score on each part of the rows, and one has none. "
                 "Measure more rows, or use a metric that has intervals by default."
             )
+
         # A score such as that of KMeans is a sum over rows, of which each part has only a share.
         wholes = np.array([measurement.metrics[k].baseline for k in chosen])
-        summed = (wholes != 0) & np.isclose(np.sum(baselines, axis=0), wholes, rtol=1e-6, atol=0)
-        scaled = np.transpose(drops, (1, 2, 0)) * np.where(summed, len(drops), 1)[:, None, None]
+        adds_up = np.isclose(np.sum(baselines, axis=0), wholes, rtol=_SUM_TOLERANCE, atol=0)
+        factors = np.where(adds_up & (wholes != 0), len(drops), 1)
+        scaled = np.transpose(drops, (1, 2, 0)) * factors[:, None, None]
         return [part_variance(*pair) for pair in zip(scaled, means, strict=True)]
+
+
+def _rarest_classes(units: Array, classes: Array, counted: Array) -> Array:
+    """Number the classes from the rarest, and return the lowest number in each unit."""
+    by_size = np.argsort(np.bincount(classes), kind="stable")
+    no_class = len(by_size)
+    numbers = np.where(counted, np.argsort(by_size)[classes], no_class)
+    strata = np.full(units.max() + 1, no_class)
+    np.minimum.at(strata, units, numbers)
+    return strata
+
+
+def _deal_units(strata: Array, n_parts: int, seed: int) -> Array:
+    """Deal the units to the parts in turn: class after class, each in a random order."""
+    order = np.lexsort([np.random.RandomState(seed).permutation(len(strata)), strata])
+    return np.argsort(order) % n_parts
+
+
+def _deal_labels(strata: Array, n_parts: int, labels: Array) -> Array:
+    """Cut each class's labels into equal runs, in a random order that is the same in every call.
+
+    A label then falls into about the same part in every fold, which shows how the folds covary.
+    """
+    keys = np.random.RandomState(0).rand(labels.max() + 1)[labels]
+    sizes = np.bincount(strata)
+    starts = np.cumsum(sizes) - sizes
+    places = np.argsort(np.lexsort([keys, strata])) - starts[strata]
+    return places * n_parts // sizes[strata]

@@ -12,7 +12,7 @@ from permimp._engine.measurement import Measurement
 from permimp._engine.options import ShuffleOptions
 from permimp._engine.reporting import meaning_of
 from permimp._inference import cautions
-from permimp._inference.standard_errors import Evidence, SamplingVariance
+from permimp._inference.standard_errors import Evidence, SamplingVariance, has_enough_labels
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, RowDetails
 from permimp._scoring.metrics.metric import Metric
@@ -110,9 +110,10 @@ def _describe(
     notes = options.sampler._notes(draws, list(inputs.groups)) if options.sampler else []
     shortage = _shortage(draws, metric)
     if summary.sampling is not None and not shortage:
-        sampling = _without_false_alarms(summary.sampling, inputs, draws)
-        errors = Errors.of(sampling, takes_mirror=True)
-        notes += _cautions(summary.sampling, errors, inputs, draws, metric)
+        errors = Errors.of(summary.sampling, takes_mirror=True)
+        notes += _cautions(summary.sampling, inputs, draws, metric)
+        if draws.units(0) is not None:  # folds pool these scores only if they are of rows
+            errors = replace(errors, serial=np.zeros(len(inputs.groups)))
     elif not options.intervals:
         reason = 'It was measured with intervals=False. Use "auto" or True.'
         errors = Errors(missing_because=reason, takes_mirror=True)
@@ -123,9 +124,10 @@ def _describe(
         )
         errors = Errors(missing_because=reason, takes_mirror=True)
 
-    row_importances = row_details = None
+    row_importances = None
+    row_details = None
     if summary.rises is not None and metric.by_row is not None:
-        row_importances = summary.rises.T + 0.0
+        row_importances = summary.rises.T + 0.0  # turns -0.0 into 0.0
         row_details = RowDetails(inputs.data.n_given, metric.by_row.weights, metric.row_losses())
     column = "exact" if options.exact else "repeat"
     return measurement.result(
@@ -138,29 +140,22 @@ def _describe(
     )
 
 
-def _without_false_alarms(
-    sampling: SamplingVariance, inputs: CheckedInputs, draws: Draws
-) -> SamplingVariance:
-    """Keep the scores of neighbouring rows only where they would be a sign of dependent rows."""
-    by_row = draws.units(0) is None
-    if by_row and not cautions.is_sorted_by_target(inputs.data):
-        return sampling
-    return replace(sampling, serial=np.zeros(len(sampling.serial)))
-
-
 def _cautions(
-    sampling: SamplingVariance, errors: Errors, inputs: CheckedInputs, draws: Draws, metric: Metric
+    sampling: SamplingVariance, inputs: CheckedInputs, draws: Draws, metric: Metric
 ) -> list[str]:
     names = list(inputs.groups)
+    labels = inputs.data.labels
+    by_label = has_enough_labels(labels)
     units = draws.units(0)
-    notes = cautions.few_rows(draws.n_rows, units, metric.class_sizes)
-    if units is None:
-        notes += cautions.about_labels(inputs.data.labels)
-    notes += cautions.dominant_rows(sampling, names)
+    notes = cautions.few_rows(draws.n_rows, units, metric.class_sizes, metric.n_events)
+    if units is None or by_label:  # if not, the sampler's units are the evidence
+        notes += cautions.about_labels(labels)
+    notes += cautions.dominant_rows(sampling, names, by_label)
     if isinstance(draws, BlockDraws):
         notes += cautions.short_blocks(sampling.serial, names)
-    assert errors.serial is not None
-    return notes + cautions.ordered_rows(errors.serial, names)
+    if units is None:
+        notes += cautions.ordered_rows(sampling.serial, names)
+    return notes
 
 
 def _shortage(draws: Draws, metric: Metric) -> str:

@@ -8,11 +8,12 @@ import numpy as np
 
 from permimp._data import RowLabels
 from permimp._inference import cautions
-from permimp._inference.folds import fold_terms, pool_separate, pool_shared_labels, training_factor
+from permimp._inference.folds import pool_separate, pool_serial, pool_shared_labels, training_factor
 from permimp._inference.standard_errors import (
-    LEAST_LABELS,
     Evidence,
     SamplingVariance,
+    has_enough_labels,
+    moments,
     scale_batches,
 )
 from permimp._results.importance import ImportanceResult
@@ -34,8 +35,8 @@ def join_folds(
 ) -> ImportanceResult:
     """Put the folds' results side by side, with one standard error for their mean.
 
-    It is for these fitted models on fresh rows, or with ``of_learner`` for a refit. ``labels``
-    are those of all the caller's rows, and ``notes`` are added to the folds' own.
+    The error is for these fitted models on fresh rows, or with ``of_learner`` for a refit.
+    ``labels`` are those of all the caller's rows, and ``notes`` are added to the folds' own.
     """
     first = results[0]
     common = [note for note in first.notes if all(note in fold.notes for fold in results)]
@@ -70,7 +71,7 @@ def _each(records: Sequence[Any], field: str) -> list[Any]:
 
 
 def _join_row_details(results: Sequence[ImportanceResult]) -> RowDetails | None:
-    """Each fold gets the same weight in all, as in the mean."""
+    """Give each fold the same total weight, as the mean over folds does."""
     parts = _each(_each(results, "_meaning"), "row_details")
     if any(part is None for part in parts):
         return None
@@ -87,19 +88,21 @@ def _join_errors(
     parts = _each(results, "_errors")
     batches = np.array(_each(parts, "batches"))
     pooled_batches = batches.sum(axis=0)
-    serial = np.sum(_each(parts, "serial"), axis=0) / np.sqrt(len(parts))
     held_out = np.concatenate([test for _, test in folds])
+    serial = pool_serial(np.array(_each(parts, "serial")), held_out)
 
-    by_fold = []  # the labels that each fold holds out
-    if labels is not None and labels.n_labels >= LEAST_LABELS and len(folds) > 1:
+    by_fold = []  # the labels that each fold holds out, if labels are the evidence
+    if labels is not None and has_enough_labels(labels):
         by_fold = [np.unique(labels.codes[test]) for _, test in folds]
-    if any(len(own) == 1 for own in by_fold):
-        terms = fold_terms(np.array(_each(results, "importances_mean")))
+    if len(by_fold) > 1 and min(map(len, by_fold)) == 1:
+        # One label says nothing of its own error. So each fold counts as one observation.
+        means = np.transpose(_each(results, "importances_mean"))
+        terms = means - means.mean(axis=1, keepdims=True)
         sampling = SamplingVariance.of(terms, len(folds), Evidence())
         variance = sampling.variance
         dof = sampling.dof
         pooled_batches = sampling.batches
-        serial = np.zeros(len(serial))
+        serial = sampling.serial
     elif labels is not None and by_fold and np.bincount(np.concatenate(by_fold)).max() > 1:
         variance, dof = pool_shared_labels(batches, labels.codes[held_out])
     else:
@@ -107,9 +110,11 @@ def _join_errors(
         variance, dof = pool_separate(errors, np.array(_each(parts, "dof")), held_out)
 
     standard_error = np.sqrt(variance * training_factor(folds, of_learner))
+    _, _, skew = moments(pooled_batches)
     return Errors(
         standard_error=standard_error,
         dof=dof,
+        skew=skew.clip(0) if by_fold else None,  # labels are few, so their skew matters
         batches=scale_batches(pooled_batches, standard_error),
         serial=serial,
         takes_mirror=parts[0].takes_mirror,
@@ -127,17 +132,23 @@ def _error_notes(
     """Replace the notes that hold for one fold's rows by those that hold for all of them."""
     names = results[0].names
     held_out = np.unique(np.concatenate([test for _, test in folds]))
-    outdated = cautions.about_labels(labels and labels.take(folds[0][1]))
-    if len(held_out) >= cautions.FEW_ROWS:
-        outdated.append(cautions.FEW_ROWS_NOTE)
-    notes = [n for n in common if n not in outdated and not n.startswith(cautions.ORDERED_ROWS)]
+    notes = [
+        note
+        for note in common
+        if not (cautions.is_about_labels(note) or note.startswith(cautions.ORDERED_ROWS))
+        and not (note == cautions.FEW_ROWS_NOTE and len(held_out) >= cautions.FEW_ROWS)
+    ]
 
-    notes += cautions.about_labels(labels and labels.take(held_out))
+    if labels is not None:
+        notes += cautions.about_labels(labels.take(held_out))
+    if labels is not None and not of_learner:  # a refit has no donors
+        notes += cautions.few_labels_in_folds([labels.codes[test] for _, test in folds])
     assert errors.serial is not None
     notes += cautions.ordered_rows(errors.serial, names)
     if of_learner or len(folds) > 1:
         notes.append(_SHARED_TRAINING)
-    if not of_learner and labels is None:  # a fold has too few labels to judge its own error
+    # With labels, a fold has too few of them to judge its own error.
+    if not of_learner and not has_enough_labels(labels):
         means = np.array(_each(results, "importances_mean"))
         notes += cautions.unstable_folds(means, np.array(_each(results, "standard_error")), names)
     return notes

@@ -91,7 +91,6 @@ class Statistic(ABC):
 
     class_sizes: Array = np.arange(0)  # the rows in each class, if the score compares classes
     n_events: int | None = None  # if the score compares survival times
-    by_query = False  # the score is a mean over the labels in ``groups``, and not over rows
 
     @abstractmethod
     def evaluate(self, responses: Array, influence: bool) -> tuple[Array, Array | None]:
@@ -141,10 +140,6 @@ class Metric:
     @property
     def n_events(self) -> int | None:
         return self.scores.n_events if isinstance(self.scores, Statistic) else None
-
-    @property
-    def by_query(self) -> bool:
-        return isinstance(self.scores, Statistic) and self.scores.by_query
 
     def row_influence(self) -> Array:
         """Return each row's influence on the baseline, as ``Statistic`` defines it."""

@@ -88,8 +88,6 @@ class MeanNdcg(Statistic):
     over the best possible DCG. The discount falls with the rank, and tied rows share theirs.
     """
 
-    by_query = True
-
     def __init__(self, target: Target, k: int | None = None) -> None:
         if target.queries is None:
             raise Declined("there are no queries")
