@@ -14,7 +14,7 @@ import numpy as np
 from permimp._algorithms import Algorithm
 from permimp._algorithms.block import assemble
 from permimp._algorithms.checked import compare_outputs
-from permimp._data import Move, Table
+from permimp._data import Move
 from permimp._engine.inputs import CheckedInputs
 from permimp._models.model import Function
 from permimp._scoring.binding import TIE_SLACK, Scoring
@@ -24,6 +24,7 @@ from permimp._scoring.replay import apply, as_score
 from permimp._scoring.scorers import Scorer
 from permimp._utils.arrays import Array, Outputs
 from permimp._utils.errors import Declined
+from permimp._utils.memory import Share, items_per_chunk
 
 _FLOAT32_TOLERANCE = 1e-4  # relative to the score
 _FLOAT64_TOLERANCE = 1e-6
@@ -60,7 +61,7 @@ def check_drops(
 
     ``inputs`` has the rows of the move, and the scorers of the metrics.
     """
-    scores = _score_plainly(inputs, algorithm.request.table, move)
+    scores = _score_plainly(algorithm, inputs, move)
     slack = TIE_SLACK if algorithm.request.ranked else _LEAST_SLACK
     for metric, drop, score in zip(metrics, drops, scores, strict=True):
         single = algorithm.hints.rough or metric.outputs.dtype == np.float32
@@ -81,14 +82,21 @@ def real_scorers(inputs: CheckedInputs) -> list[Scorer]:
     return [replace(scorer, recipe=None) for scorer in inputs.scorers]
 
 
-def _score_plainly(inputs: CheckedInputs, table: Table, move: Move) -> list[float]:
+def _score_plainly(algorithm: Algorithm, inputs: CheckedInputs, move: Move) -> list[float]:
     """Return each scorer's score after the move, or NaN where it refuses the shuffled outputs."""
     model = inputs.model
-    if len(inputs.scorers) == 1 and not isinstance(model, Function):
+    table = algorithm.request.table
+    has_room = len(move.rows) <= items_per_chunk(table.row_bytes, Share.BUFFER)
+    whole = has_room or algorithm.mismatch == "mixing"
+    if whole and len(inputs.scorers) == 1 and not isinstance(model, Function):
         (scorer,) = real_scorers(inputs)
         with suppress(Exception):  # as for a home-made model without the tags that a scorer reads
             return [as_score(apply(scorer, model.given, table.mix([move]), inputs.data), scorer)]
-    # Each output is computed once, and the real scorers get it from a stand-in.
+
+    # Else the model gives each output once, and the real scorers get it from a stand-in.
     scoring = Scoring(inputs.scorers, model, inputs.data)
-    outputs = {method: model.call(method, table.mix([move])) for method in scoring.methods}
+    if whole:
+        outputs = {method: model.call(method, table.mix([move])) for method in scoring.methods}
+    else:
+        outputs = algorithm.request.predict([move], scoring.methods)
     return [scoring.replayed_score(scorer, outputs) for scorer in inputs.scorers]

@@ -169,7 +169,7 @@ def test_drop_column_is_refitting_without_it():
     ]
     assert_same(result, scores[0] - np.array(scores[1:]))
     assert (result.p_values() < 0.05).tolist() == [True, True, False, False]
-    assert "heuristic" in result.notes[0]
+    assert "heuristic" in result.notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,9 @@ def test_corrected_impurity_keeps_category_columns(library):
     xgboost, pandas = pytest.importorskip("xgboost"), pytest.importorskip("pandas")
     kind = pandas.Categorical(np.where(X[:, 0] > 0, "high", "low"))
     frame = pandas.DataFrame({"kind": kind, "noise": X[:, 3]}, index=np.arange(90) % 7)
-    frame = frame if library == "pandas" else pytest.importorskip("polars").from_pandas(frame)
+    if library == "polars":  # XGBoost takes its Enum, and refuses its Categorical
+        polars = pytest.importorskip("polars")
+        frame = polars.from_pandas(frame).cast({"kind": polars.Enum(["high", "low"])})
     model = xgboost.XGBRegressor(n_estimators=5, enable_categorical=True)
     result = permimp.corrected_impurity_importance(model, frame, X[:, 0], random_state=0)
     assert result.importances_mean[0] > 0.8
