@@ -143,17 +143,10 @@ def test_native_catboost():
 
 def test_what_cannot_be_read_falls_back_with_the_reason(shops):
     X, y = shops
-    X = X.assign(shop=X.shop.cat.add_categories("?").fillna("?"))
-    for model, reason in [
-        (lightgbm.LGBMRegressor(n_estimators=3, linear_tree=True, **LIGHT), "linear leaves"),
-        (
-            catboost.CatBoostRegressor(iterations=9, cat_features=["shop", "floor"], **CAT),
-            "category statistics",
-        ),
-    ]:
-        result = permutation_importance(model.fit(X, y), X, y, random_state=0)
-        assert reason in result.notes[0]
-        assert_same(result, inspection.permutation_importance(model, X, y, random_state=0))
+    model = lightgbm.LGBMRegressor(n_estimators=3, linear_tree=True, **LIGHT).fit(X, y)
+    result = permutation_importance(model, X, y, n_repeats=2, random_state=0)
+    assert "linear leaves" in result.notes[0]
+    assert_same(result, inspection.permutation_importance(model, X, y, n_repeats=2, random_state=0))
 
 
 @pytest.mark.parametrize("algorithm", ["brute", "batched", "trees"])

@@ -3,6 +3,14 @@
 Start with ``algorithm.py``, then ``format.py`` and ``compiled.py``.
 """
 
+from permimp._algorithms.base import Algorithm, OutputRequest
 from permimp._algorithms.trees.algorithm import READERS, Trees
+from permimp._algorithms.trees.catboost import has_categories
+from permimp._algorithms.trees.catboost_categories import CategoryTrees
 
-__all__ = ["READERS", "Trees"]
+__all__ = ["READERS", "Trees", "tree_algorithm"]
+
+
+def tree_algorithm(request: OutputRequest) -> Algorithm:
+    """CatBoost's trees may split on statistics of categories, which are not columns of X."""
+    return CategoryTrees(request) if has_categories(request.model.core) else Trees(request)

@@ -7,7 +7,13 @@ from permimp._algorithms.base import OutputRequest
 from permimp._utils.compiler_state import compiler_problem, is_ready
 from permimp._utils.errors import Declined
 
-_MODULES = {"shallow": "shallow", "any": "compiled", "symmetric": "symmetric"}  # by shape
+# For each shape of trees, the module and the name of a compiled function that they need.
+_FUNCTIONS = {
+    "shallow": ("shallow", "sweep"),
+    "any": ("compiled", "sweep"),
+    "symmetric": ("symmetric", "sweep"),
+    "categories": ("catboost_lookup", "look_up"),
+}
 _SMALL_JOB = 2e6  # visits of a row to a tree; the model makes so many in about a tenth of a second
 _USUAL_TREES = 100  # the default of the boosting libraries
 
@@ -28,8 +34,8 @@ def check_compiler(request: OutputRequest, shape: str | None = None) -> None:
 def _starts_at_once(n_trees: int, shape: str | None) -> bool:
     if n_trees == 1 and "numba" not in sys.modules:
         return False  # a single tree gains less than the import of numba takes
-    modules = [_MODULES[shape]] if shape else _MODULES.values()
-    return any(is_ready(f"{__package__}.{module}", "sweep") for module in modules)
+    functions = [_FUNCTIONS[shape]] if shape else _FUNCTIONS.values()
+    return any(is_ready(f"{__package__}.{module}", name) for module, name in functions)
 
 
 def _rough_tree_count(model: Any) -> int:
