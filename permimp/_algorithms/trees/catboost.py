@@ -66,12 +66,14 @@ class SavedModel:
         if not self.data.startswith(_MARK):
             raise Declined("it does not know this version of CatBoost's format")
         core = FlatTable(self.data, _CORE_START, _CORE)
-        if core.text("version") != _VERSION or core.texts("parts") not in ([], [_TABLES_OF_COUNTS]):
+        if core.text("version") != _VERSION:
             raise Declined("it does not know this version of CatBoost's format")
         self.core_end = _CORE_START + unpack_from("<I", self.data, len(_MARK))[0]
         self.trees = core.table("trees", _TREES)
         if any(self.trees.size(field) for field in ("texts", "embeddings", "estimated")):
             raise Declined("the model has text or embedding features")
+        if core.texts("parts") not in ([], [_TABLES_OF_COUNTS]):
+            raise Declined("the saved model has a part that it does not know")
         # A numeric feature is in use if it has borders.
         numbers = self.trees.tables("numbers", _NUMBER)
         self.numbers = [feature for feature in numbers if feature.size("borders")]
