@@ -160,7 +160,7 @@ def read_trees(
         left=nodes.left,
         right=nodes.right,
         missing_left=np.zeros(len(nodes.left), dtype=bool),
-        leaf=scale * leaves[np.where(nodes.left < 0, nodes.leaf, 0)],
+        leaf=scale * leaves[nodes.leaf[nodes.left < 0]],
         base=np.broadcast_to(bias, width).astype(float),
         head=_head(model),
         symmetric=symmetric,

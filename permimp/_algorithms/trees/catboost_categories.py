@@ -82,7 +82,9 @@ class CategoryTrees(RawScoreAlgorithm):
 
     def _change(self, group: Array) -> _Change:
         lookup = self._lookup
-        is_moved = np.isin(self._features.columns, group, kind="table")
+        in_group = np.zeros(self.request.table.n_columns, dtype=bool)
+        in_group[group] = True
+        is_moved = in_group[self._features.columns]
         is_fed = np.logical_or.reduceat(is_moved[lookup.parts[:, 0]], lookup.part_edges[:-1])
         numbers = np.flatnonzero(is_moved[: self._features.n_numbers])
         statistics = lookup.columns[np.repeat(is_fed, np.diff(lookup.statistic_edges))]

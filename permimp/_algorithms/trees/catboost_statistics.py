@@ -241,7 +241,6 @@ def _tables_of_counts(saved: SavedModel) -> Iterator[FlatTable]:
 
 def _hashes(table: Table, j: int) -> Array:
     """Hash each distinct level of a column once."""
-    codes = table.codes(np.array([j]))
-    one_row_each = np.unique(codes, return_index=True)[1]
-    levels = table.column(j)[one_row_each].tolist()
-    return np.array([level_hash(level) for level in levels], dtype=np.int32)[codes]
+    levels = table.column(j).tolist()
+    hashes = {level: level_hash(level) for level in set(levels)}
+    return np.array([hashes[level] for level in levels], dtype=np.int32)
