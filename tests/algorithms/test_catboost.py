@@ -233,9 +233,12 @@ def test_extra_donors(model, data):
     assert_reads(model, data[0], extra=houses(40, seed=2, n_towns=12)[0])
 
 
-def test_little_memory_cuts_the_rows_and_fills_the_tables(model, data):
-    with config_context(working_memory=0.05):
+def test_little_memory_cuts_the_rows_and_at_last_declines(model, data):
+    with config_context(working_memory=0.25):
         assert_reads(model, data[0])
+    with config_context(working_memory=0.01):
+        result = assert_like_brute(model, *data, "auto", expect="batched", n_repeats=1)
+    assert "too much memory" in result.notes[0]
 
 
 @settings(max_examples=8)
@@ -293,7 +296,7 @@ def test_shapley_values_are_exact_without_combinations(policy):
         moves = [Move(np.array(columns, int), background, 0 * background) for columns in taken]
         means = model.predict(as_table(X).mix(moves)).reshape(len(moves), -1).mean(axis=1)
         expected[[*order]] += np.diff(means) / len(orders)
-    with config_context(working_memory=0.05):
+    with config_context(working_memory=0.1):
         found = shapley_values(model, X[:1], X[1:], feature_groups=groups, n_orders=1)
     assert_allclose(found.values[0], expected, atol=1e-12)
 

@@ -15,7 +15,7 @@ import numpy as np
 from permimp._algorithms import heads
 from permimp._algorithms.trees.binary import WORD, FlatTable
 from permimp._algorithms.trees.format import Ensemble
-from permimp._algorithms.trees.inputs import tree_values
+from permimp._algorithms.trees.inputs import check_known, tree_values
 from permimp._data import Table
 from permimp._models.kinds import prediction_kind
 from permimp._utils.arrays import Array
@@ -79,8 +79,7 @@ class SavedModel:
         self.numbers = [feature for feature in numbers if feature.size("borders")]
         self.borders = [feature.array("borders", "<f4") for feature in self.numbers]
         rules = [feature.number("nan_rule", "b") for feature in self.numbers]
-        if not set(rules) <= {_NAN_AS_IS, _NAN_IS_LOW, _NAN_IS_HIGH}:
-            raise Declined("it does not know the model's rule for missing values")
+        check_known("rule for missing values", rules, (_NAN_AS_IS, _NAN_IS_LOW, _NAN_IS_HIGH))
         self.nan_is_high = np.array(rules, dtype=int) == _NAN_IS_HIGH
 
 
@@ -233,15 +232,13 @@ def _regression_head(model: Any) -> heads.Head:
         "RMSEWithUncertainty": _mean_and_variance,
     }
     prediction_type = model._get_default_prediction_type()
-    if prediction_type not in links:
-        raise Declined(f"it does not know the prediction type {prediction_type}")
+    check_known("prediction type", [prediction_type], links)
     return heads.regression_head(links[prediction_type])
 
 
 def _classification_head(model: Any) -> heads.Head:
     loss = model.get_all_params()["loss_function"].partition(":")[0]
-    if loss not in _TWO_CLASS_LOSSES + _MULTICLASS_LOSSES:
-        raise Declined(f"it does not know the loss {loss}")
+    check_known("loss", [loss], _TWO_CLASS_LOSSES + _MULTICLASS_LOSSES)
     if loss in _TWO_CLASS_LOSSES and model.get_probability_threshold() != 0.5:
         raise Declined("the classifier has a probability threshold of its own")
     link = heads.sigmoid if loss == "MultiClassOneVsAll" else heads.logistic

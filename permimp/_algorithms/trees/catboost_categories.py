@@ -22,6 +22,7 @@ from permimp._algorithms.trees.catboost import SavedModel, read_trees
 from permimp._algorithms.trees.catboost_statistics import Features
 from permimp._algorithms.trees.compile_cost import check_compiler
 from permimp._algorithms.trees.format import link, pack_values
+from permimp._algorithms.trees.walkers import FEWEST_ROWS
 from permimp._data import Table, combine_codes, factorize
 from permimp._utils.arrays import LANES, Array, slices
 from permimp._utils.memory import Share, items_per_chunk
@@ -44,7 +45,7 @@ class CategoryTrees(RawScoreAlgorithm):
 
     def __init__(self, request: OutputRequest) -> None:
         super().__init__(request)
-        check_compiler(request)
+        check_compiler(request, "categories")
         model = request.model.core
         saved = SavedModel(model)
         self._features = Features(saved, request.table)
@@ -97,10 +98,11 @@ class CategoryTrees(RawScoreAlgorithm):
     def _rows_at_once(self, n_repeats: int) -> int:
         """This must not depend on the groups, or the order of a sum would depend on n_jobs."""
         width = len(self._trees.base)
-        n_numbers = self._n_values + len(self._inputs) + 2 * _MOST_GROUPS * width
-        fitting = items_per_chunk(np.float32().itemsize * n_numbers * (n_repeats + 1), Share.BUFFER)
+        # Values and inputs take 4 bytes each, and sums take 8.
+        repeat_bytes = 4 * (self._n_values + len(self._inputs)) + 8 * _MOST_GROUPS * width
+        fitting = items_per_chunk(repeat_bytes * (n_repeats + 1), Share.BUFFER)
         quick = _VISITS_PER_CALL // (len(self._trees.roots) * width * (n_repeats + 1))
-        return max(LANES, min(fitting, quick))
+        return max(FEWEST_ROWS, min(fitting, quick))
 
     def _own_values(self, own: Array, n_repeats: int = 0) -> Array:
         """Return values as columns × (1 + repeats) × rows. Only the rows' own are filled in."""
@@ -111,7 +113,8 @@ class CategoryTrees(RawScoreAlgorithm):
         values = np.empty((self._n_values, 1 + n_repeats, n_rows), np.float32)
         values[:n_numbers, 0] = own[:n_numbers]
         everything = np.arange(len(self._features.combinations))
-        look_up(self._lookup, everything, own, own[:, None], np.arange(n_inputs), values, 0)
+        place = np.arange(n_inputs)  # each row is its own donor
+        look_up(self._lookup, everything, own, own[:, None], place, values, first_repeat=0)
         return values
 
     def _give(self, change: _Change, own: Array, donors: Array, values: Array) -> None:
@@ -125,7 +128,7 @@ class CategoryTrees(RawScoreAlgorithm):
             given[position] = self._inputs[k].take(donors)
             if k < self._features.n_numbers:
                 values[k, 1:] = given[position]
-        look_up(self._lookup, change.combinations, own, given, place, values, 1)
+        look_up(self._lookup, change.combinations, own, given, place, values, first_repeat=1)
 
     def _own_sums(self) -> Array:
         n_rows = self._inputs.shape[1]

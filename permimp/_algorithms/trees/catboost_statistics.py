@@ -50,6 +50,8 @@ _BORDERS, _BUCKETS, _BINARIZED_MEAN, _FLOAT_MEAN, _COUNTER, _FEATURE_FREQ = rang
 LEVEL, ABOVE, EQUAL = range(3)
 _KEY_FACTOR = 0x4906BA494954CB65
 
+_RESULT_BYTES = 8  # a float32 here, and its copy for the compiled code
+
 
 class Part(NamedTuple):
     input: int
@@ -95,7 +97,13 @@ class Features:
         # For each column of the values. An input is above border k if its count is above k.
         self.thresholds = [np.arange(len(borders), dtype=np.float32) for borders in saved.borders]
         self._read_one_hot(saved)
+        self._spare_bytes = items_per_chunk(1, Share.TASK, extra=table.n_bytes)
         self._read_statistics(saved)
+
+    def _reserve(self, n_bytes: int) -> None:
+        self._spare_bytes -= n_bytes
+        if self._spare_bytes < 0:
+            raise Declined("a copy of the model's category statistics would take too much memory")
 
     def _add(self, combination: Combination, results: Array, thresholds: Array) -> None:
         combination.columns.append(len(self.thresholds))
@@ -117,6 +125,7 @@ class Features:
         statistics = saved.trees.tables("statistics", _STATISTIC)
         if not statistics:
             return
+        self._reserve(len(saved.data) - saved.core_end)  # our keys take about as much as these
         known = {}
         for table in _tables_of_counts(saved):
             source = self._read_source(table.table("source", _SOURCE))
@@ -125,13 +134,10 @@ class Features:
             counts = _Counts(table, source.type, rows=slots["row"])
             known[source] = Combination(list(source.parts), slots["key"].copy()), counts
 
-        room = items_per_chunk(np.float32().itemsize, Share.BUFFER)
         for statistic in statistics:
             formula = statistic.table("formula", _FORMULA)
             combination, counts = known[self._read_source(formula.table("source", _SOURCE))]
-            room -= len(combination.keys)
-            if room < 0:
-                raise Declined("the model's tables of category statistics are too large")
+            self._reserve(_RESULT_BYTES * len(combination.keys))
             self._add(
                 combination, counts.results(formula), statistic.array("borders", "<f4").copy()
             )
