@@ -391,18 +391,14 @@ def folds_table(title, learner):
 
 def labels_table():
     shapes = {"200 × 5": (200, 5), "40 × 25": (40, 25), "60 of lognormal sizes": (60, None)}
-    rows = {
-        title: [Panel(*shape, groups=False), Panel(*shape), Panel(*shape, scoring="roc_auc")]
-        for title, shape in shapes.items()
-    }
-    return ["Labels × rows", "Without `groups`", "With `groups`", "The same, ROC AUC"], rows
+    rows = {title: [Panel(*shape, groups=False), Panel(*shape)] for title, shape in shapes.items()}
+    return ["Labels × rows", "Without `groups`", "With `groups`"], rows
 
 
 def label_cases_table():
     return ["Case", "Rates"], {
-        "R²": [Panel(scoring="r2")],
         "Accuracy": [Panel(scoring="accuracy")],
-        "Log loss": [Panel(scoring="neg_log_loss")],
+        "ROC AUC": [Panel(scoring="roc_auc")],
         '`"exact"`, 40 × 10': [Panel(size=10, n_repeats="exact")],
         "`max_samples=0.3`": [Panel(max_samples=0.3)],
         "`difference`": [PanelDifference()],
@@ -414,7 +410,6 @@ def label_cases_table():
 def ranking_table():
     return ["Case", "Rates"], {
         "NDCG@10, 40 queries of 25 rows": [Queries(40, 25)],
-        "The same, 200 queries of 5 rows": [Queries(200, 5)],
         "The same, 60 queries of lognormal sizes": [Queries(60, None)],
     }
 
@@ -427,14 +422,13 @@ def survival_table():
 
 
 def order_table():
-    rows = {
-        "Independent, 3 columns": OrderedRows(),
-        "Independent, 50 lognormal columns": OrderedRows("lognormal", 50),
-        "Autocorrelation 0.8": OrderedRows("series"),
-        "Random walks": OrderedRows("walk"),
+    return ["Rows", "Calls with the note"], {
+        "Independent, 3 columns": [OrderedRows()],
+        "Independent, 50 lognormal columns": [OrderedRows("lognormal", 50)],
+        "The same, 3 shuffled folds": [OrderedRows("lognormal", 50, n_folds=3)],
+        "Autocorrelation 0.8": [OrderedRows("series")],
+        "Random walks, 3 shuffled folds": [OrderedRows("walk", n_folds=3)],
     }
-    cells = {title: [setting, replace(setting, n_folds=3)] for title, setting in rows.items()}
-    return ["Rows", "One model", "3 shuffled folds"], cells
 
 
 FOREST = RandomForestRegressor(10, min_samples_leaf=5, random_state=0)
