@@ -219,7 +219,7 @@ class Panel:
             max_samples=self.max_samples,
             sampler=self.sampler,
             intervals=intervals,
-            algorithm="auto" if intervals else "brute",
+            algorithm="brute",  # the quickest to set up
             random_state=seed,
         )
 
@@ -310,6 +310,9 @@ class OrderedRows:
     n_columns: int = 3
     n_folds: int = 0
 
+    def predict(self, X):
+        return X @ (1 / np.arange(1, self.n_columns + 1))
+
     def truth(self):
         return None
 
@@ -324,12 +327,14 @@ class OrderedRows:
             values = values.cumsum(axis=0)
         X = values[:, 1:]
         y = X[:, 0] + values[:, 0]
-        model = partial(np.average, axis=1, weights=1 / np.arange(1, self.n_columns + 1))
+        model = self.predict
         if self.n_folds:
             cv = KFold(self.n_folds, shuffle=True, random_state=seed)
             train, test = zip(*cv.split(X), strict=True)
             model = {"estimator": [model] * len(test), "indices": {"train": train, "test": test}}
-        result = permutation_importance(model, X, y, scoring=MSE, random_state=seed)
+        result = permutation_importance(
+            model, X, y, scoring=MSE, algorithm="brute", random_state=seed
+        )
         return (any("Neighbouring rows" in note for note in result.notes),)
 
 
@@ -424,8 +429,8 @@ def survival_table():
 def order_table():
     return ["Rows", "Calls with the note"], {
         "Independent, 3 columns": [OrderedRows()],
-        "Independent, 50 lognormal columns": [OrderedRows("lognormal", 50)],
-        "The same, 3 shuffled folds": [OrderedRows("lognormal", 50, n_folds=3)],
+        "Independent, 30 lognormal columns": [OrderedRows("lognormal", 30)],
+        "Independent, 3 columns, 3 shuffled folds": [OrderedRows(n_folds=3)],
         "Autocorrelation 0.8": [OrderedRows("series")],
         "Random walks, 3 shuffled folds": [OrderedRows("walk", n_folds=3)],
     }

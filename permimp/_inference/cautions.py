@@ -26,7 +26,7 @@ _EVEN_SHARE = 0.8  # labels count as even if they are worth this share of as man
 _FEW_IN_FOLD = 10  # labels
 _MOST_NAMES = 3  # in one note
 # The chance of a needless note, for all groups together.
-_ORDERED_ALPHA = 0.01
+_ORDERED_ALPHA = 0.02
 _BLOCKS_ALPHA = 0.05
 _FOLDS_ALPHA = 0.001
 _HARMLESS_SPREAD = 4  # the variance over folds, as a multiple of what their errors predict

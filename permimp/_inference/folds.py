@@ -1,13 +1,20 @@
 """The variance of a mean over folds, with its degrees of freedom."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from permimp._inference.standard_errors import N_BATCHES, effective_count
+from permimp._inference.standard_errors import (
+    N_BATCHES,
+    Evidence,
+    SamplingVariance,
+    effective_count,
+)
 from permimp._utils.arrays import Array
 
 _SHARED_ROWS_FACTOR = 1.35  # tuned by simulation, with 5 folds
+LEAST_LABELS_IN_FOLD = 3  # for an error of its own: two labels always get equal sums
 
 
 def training_factor(folds: Sequence[tuple[Array, Array]], of_learner: bool) -> float:
@@ -25,6 +32,16 @@ def training_factor(folds: Sequence[tuple[Array, Array]], of_learner: bool) -> f
 def _reuse(held_out: Array) -> float:
     """Return how often a row is held out, on average. It is evidence only once."""
     return len(held_out) / len(np.unique(held_out))
+
+
+def few_labels_factors(counts: Array) -> Array:
+    """Return a factor on the error of each fold, given how many labels it holds out.
+
+    The k labels of a fold are also its donors, which costs a second degree of freedom. For a
+    useless column that is constant within a label, the variance is too low by (k - 2) / (k - 1).
+    """
+    counts = counts.clip(LEAST_LABELS_IN_FOLD)
+    return np.sqrt((counts - 1) / (counts - 2))
 
 
 def pool_serial(scores: Array, held_out: Array) -> Array:
@@ -49,3 +66,12 @@ def pool_shared_labels(batches: Array, labels: Array) -> tuple[Array, Array]:
     if batches.any():  # a custom metric has only one batch for each of its few parts
         count = min(count, batches.any(axis=(0, 1)).sum())
     return variance, np.full(len(variance), max(count - 1, 1.0))
+
+
+def pool_as_observations(means: Array, held_out: Array) -> SamplingVariance:
+    """Count each fold once, as when each holds out one label. ``means`` is folds × groups."""
+    terms = (means - means.mean(axis=0)).T
+    sampling = SamplingVariance.of(terms, len(means), Evidence())
+    reuse = _reuse(held_out)
+    dof = np.maximum((sampling.dof + 1) / reuse - 1, 1)
+    return replace(sampling, variance=sampling.variance * reuse, dof=dof)

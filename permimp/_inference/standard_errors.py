@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from permimp._data import Dataset, RowLabels
-from permimp._inference.row_order import is_sorted_by_target, serial_score_of_blocks, serial_scores
+from permimp._inference.row_order import RowOrder, serial_score_of_blocks
 from permimp._utils.arrays import Array, slices
 
 N_BATCHES = 97  # a prime, so that no common period of the rows lines up with the batches
@@ -28,17 +28,14 @@ class Evidence:
     """Which of the measured rows belong together, and which were neighbours in the caller's X."""
 
     labels: Array | None = None  # the number of each row's label, if labels are the evidence
-    tests_order: bool = False  # rows that are like their neighbours would be dependent
-    order: Array | None = None  # restores the caller's order, if the rows are in another
+    row_order: RowOrder | None = None  # if neighbouring rows are to be tested
 
     @classmethod
     def of(cls, data: Dataset) -> Self:
         labels = data.labels
         if labels is not None and has_enough_labels(labels) and np.ptp(labels.codes) > 0:
             return cls(labels=labels.codes)
-        in_order = (data.positions[1:] > data.positions[:-1]).all()
-        order = None if in_order else np.argsort(data.positions)
-        return cls(tests_order=not is_sorted_by_target(data, order), order=order)
+        return cls(row_order=RowOrder.of(data))
 
 
 @dataclass(frozen=True)
@@ -71,9 +68,8 @@ class SamplingVariance:
         n_groups, n_rows = terms.shape
         sums_of_squares, top_share, skew = moments(terms)
         serial = np.zeros(n_groups)
-        if evidence.tests_order:
-            in_order = terms if evidence.order is None else terms.take(evidence.order, axis=1)
-            serial = serial_scores(in_order, sums_of_squares)
+        if evidence.row_order is not None:
+            serial = evidence.row_order.serial_scores(terms, sums_of_squares)
         return cls(
             variance=sums_of_squares * n_rows / max(n_rows - 1, 1) / divisor**2,
             dof=np.full(n_groups, n_rows - 1.0),

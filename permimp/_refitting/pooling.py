@@ -8,14 +8,16 @@ import numpy as np
 
 from permimp._data import RowLabels
 from permimp._inference import cautions
-from permimp._inference.folds import pool_separate, pool_serial, pool_shared_labels, training_factor
-from permimp._inference.standard_errors import (
-    Evidence,
-    SamplingVariance,
-    has_enough_labels,
-    moments,
-    scale_batches,
+from permimp._inference.folds import (
+    LEAST_LABELS_IN_FOLD,
+    few_labels_factors,
+    pool_as_observations,
+    pool_separate,
+    pool_serial,
+    pool_shared_labels,
+    training_factor,
 )
+from permimp._inference.standard_errors import has_enough_labels, moments, scale_batches
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, RowDetails
 from permimp._utils.arrays import Array
@@ -86,19 +88,23 @@ def _join_errors(
     of_learner: bool,
 ) -> Errors:
     parts = _each(results, "_errors")
-    batches = np.array(_each(parts, "batches"))
-    pooled_batches = batches.sum(axis=0)
     held_out = np.concatenate([test for _, test in folds])
+    errors = np.array(_each(parts, "standard_error"))
+    batches = np.array(_each(parts, "batches"))
     serial = pool_serial(np.array(_each(parts, "serial")), held_out)
 
     by_fold = []  # the labels that each fold holds out, if labels are the evidence
-    if labels is not None and has_enough_labels(labels):
+    if labels is not None and has_enough_labels(labels) and len(folds) > 1:
         by_fold = [np.unique(labels.codes[test]) for _, test in folds]
-    if len(by_fold) > 1 and min(map(len, by_fold)) == 1:
-        # One label says nothing of its own error. So each fold counts as one observation.
-        means = np.transpose(_each(results, "importances_mean"))
-        terms = means - means.mean(axis=1, keepdims=True)
-        sampling = SamplingVariance.of(terms, len(folds), Evidence())
+    counts = np.array([len(own) for own in by_fold])
+    if by_fold and not of_learner:  # a refit has no donors
+        factors = few_labels_factors(counts)
+        errors = errors * factors[:, None]
+        batches = batches * factors[:, None, None]
+    pooled_batches = batches.sum(axis=0)
+
+    if (counts < LEAST_LABELS_IN_FOLD).any():
+        sampling = pool_as_observations(np.array(_each(results, "importances_mean")), held_out)
         variance = sampling.variance
         dof = sampling.dof
         pooled_batches = sampling.batches
@@ -106,15 +112,14 @@ def _join_errors(
     elif labels is not None and by_fold and np.bincount(np.concatenate(by_fold)).max() > 1:
         variance, dof = pool_shared_labels(batches, labels.codes[held_out])
     else:
-        errors = np.array(_each(parts, "standard_error"))
         variance, dof = pool_separate(errors, np.array(_each(parts, "dof")), held_out)
 
     standard_error = np.sqrt(variance * training_factor(folds, of_learner))
-    _, _, skew = moments(pooled_batches)
+    _, _, skew = moments(pooled_batches)  # it matters where the evidence is a few dozen labels
     return Errors(
         standard_error=standard_error,
         dof=dof,
-        skew=skew.clip(0) if by_fold else None,  # labels are few, so their skew matters
+        skew=skew.clip(0) if has_enough_labels(labels) else None,
         batches=scale_batches(pooled_batches, standard_error),
         serial=serial,
         takes_mirror=parts[0].takes_mirror,
