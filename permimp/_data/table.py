@@ -188,8 +188,10 @@ def factorize(values: Array) -> Array:
         values = values.view(f"i{values.itemsize}")  # NaN equals NaN, and -0.0 is not 0.0
     if values.dtype != object:
         return np.unique(values, return_inverse=True)[1]
+    items = values.tolist()
+    keys = items if set(map(type, items)) == {str} else map(_key, items)
     seen: dict[Any, int] = {}
-    return np.array([seen.setdefault(_key(value), len(seen)) for value in values], dtype=np.intp)
+    return np.array([seen.setdefault(key, len(seen)) for key in keys], dtype=np.intp)
 
 
 def _key(value: Any) -> Any:
