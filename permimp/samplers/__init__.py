@@ -1,4 +1,7 @@
-"""Who donates values to whom. Pass one of these as ``sampler``."""
+"""Samplers choose each row's donor: the row whose values it gets in a shuffle.
+
+Pass one of these as ``sampler``.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -19,25 +22,29 @@ from permimp.samplers._draws import BlockDraws, Draws, Shuffles, TooFewRows, Wit
 
 __all__ = ["Blocks", "Conditional", "Shuffle", "Within"]
 
+_MOST_NAMES = 3  # in a note
+
 
 class _Sampler(ABC):
     @abstractmethod
     def _draw(
         self, data: Dataset, groups: Sequence[Array], n_repeats: int, rng: Any, workers: Workers
     ) -> Draws:
-        """Fix all the donors for these rows. They must not depend on which groups are listed."""
+        """Draw all the donors. Those of a group must not depend on which others are listed."""
 
     def _check(self, data: Dataset) -> None:  # noqa: B027
         """Refuse data that this sampler cannot serve."""
 
     def _notes(self, draws: Draws, names: Sequence[str]) -> list[str]:
-        alone = 0
+        n_alone = 0
         if isinstance(draws, WithinCellDraws):
-            alone = max(int((np.bincount(cells) == 1).sum()) for cells in draws.cells)
+            n_alone = max(int((np.bincount(cells) == 1).sum()) for cells in draws.cells)
         elif isinstance(draws, BlockDraws):
-            alone = int((draws.n_others == 0).sum())
-        text = "1 row has" if alone == 1 else f"{alone} rows have"
-        return [f"{text} no other row to swap with, and so kept the same values."] if alone else []
+            n_alone = int((draws.n_others == 0).sum())
+        if not n_alone:
+            return []
+        rows_have = "1 row has" if n_alone == 1 else f"{n_alone} rows have"
+        return [f"{rows_have} no other row to swap with, and so kept the same values."]
 
 
 @dataclass(frozen=True)
@@ -54,13 +61,19 @@ class Shuffle(_Sampler):
 class Within(_Sampler):
     """Only rows with the same label swap values: those of one patient, shop or query.
 
-    The label is then the unit of the standard error.
+    This asks a different question than a plain shuffle does: what a column adds within a label.
+    A column that is constant within each label, such as a patient's sex, gets an importance of 0.
+    Each label counts as one observation in the standard error.
+
+    If you want the usual importances, with errors that allow for rows that belong together, pass
+    the labels as ``groups=`` instead. That changes no donor.
 
     Parameters
     ----------
     labels : array-like, str or function
         One label for each row of X, the name of the column of X that holds them, or a function
-        from X to them. A function gets the measured rows: with folds, one held-out part at a time.
+        from X to them. A function gets the rows that are measured. With folds, it is called on
+        each held-out part.
     """
 
     labels: Any
@@ -89,8 +102,8 @@ class Within(_Sampler):
 class Blocks(_Sampler):
     """Whole blocks of consecutive rows swap places, which keeps the runs of a time series.
 
-    Each is also rotated at random, so that a periodic column changes too. The block is the unit
-    of the standard error.
+    Each block is also rotated at random, so that a periodic column changes too. A block counts as
+    one observation in the standard error.
 
     Parameters
     ----------
@@ -122,14 +135,15 @@ class Conditional(_Sampler):
     """Only rows that are alike in the other columns swap values.
 
     It measures what a group adds to the columns that it is correlated with. The group is predicted
-    from the other columns, and rows with the nearest predictions form a cell, which is the unit
-    of the standard error. The p-values are approximate.
+    from the other columns, and rows with the nearest predictions form a cell. A cell counts as
+    one observation in the standard error. The p-values are approximate.
 
     Parameters
     ----------
     model : estimator, optional
-        Predicts a group from the other columns, which it gets standardised and one-hot encoded,
-        in 5 folds. By default, least squares on the columns and on chosen products and hinges.
+        Predicts a group from the other columns, in 5 folds. It gets those columns standardised and
+        one-hot encoded. The default is least squares on the columns, and on those of their
+        products and hinges that improve the fit.
     cell_size : int, default=5
         The rows in a cell.
     """
@@ -138,27 +152,32 @@ class Conditional(_Sampler):
     cell_size: int = 5
 
     def __post_init__(self) -> None:
-        check_count("cell_size", self.cell_size, 2)
+        check_count("cell_size", self.cell_size, least=2)
         if self.model is not None and not hasattr(self.model, "fit"):
             raise TypeError(f"Conditional(model) must be an estimator or None; got {self.model!r}.")
 
     def _draw(
         self, data: Dataset, groups: Sequence[Array], n_repeats: int, rng: Any, workers: Workers
     ) -> Draws:
-        find = partial(
-            similar_rows, Encoding(data.table), self.model, self.cell_size, draw_seed(rng)
+        find_cells = partial(
+            similar_rows,
+            encoding=Encoding(data.table),
+            model=self.model,
+            cell_size=self.cell_size,
+            seed=draw_seed(rng),
         )
-        cells, missed = zip(*workers.map(find, groups), strict=True)
+        cells, is_poorly_fitted = zip(*workers.map(find_cells, groups), strict=True)
         draws = WithinCellDraws(np.array(cells), n_repeats, draw_seed(rng))
-        draws.uneven = np.flatnonzero(missed).tolist()
+        draws.poorly_fitted = np.flatnonzero(is_poorly_fitted).tolist()
         return draws
 
     def _notes(self, draws: Draws, names: Sequence[str]) -> list[str]:
         notes = ["Intervals and p-values from the Conditional sampler are approximate."]
-        if isinstance(draws, WithinCellDraws) and draws.uneven:
+        if isinstance(draws, WithinCellDraws) and draws.poorly_fitted:
+            listed = listing([names[k] for k in draws.poorly_fitted], _MOST_NAMES)
             notes.append(
-                f"The other columns predict more of {listing([names[k] for k in draws.uneven], 3)} "
-                "than Conditional has fitted, so a useless column may look significant. Give "
-                "Conditional a model that suits the dependence."
+                f"The other columns predict more of {listed} than Conditional has fitted, so a "
+                "useless column may look significant. Give Conditional a model that suits the "
+                "dependence."
             )
         return notes

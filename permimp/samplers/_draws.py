@@ -17,14 +17,14 @@ class TooFewRows(ValueError):
 
 
 class Draws(ABC):
-    """A reproducible stream of repeats for each group, so that no one has to hold them all."""
+    """The donors of each group. They can be drawn again from a seed, so they need not be held."""
 
     n_rows: int
     n_repeats: int
     shared = True  # every group gets the same donors
-    crosses_units = True  # a donor may come from another of the ``units``
-    is_all_pairs = False  # the repeats go through all the donors of each row, and have a ``scale``
-    listed: Array | None = None  # all the donors, as (1 or groups, repeats, rows)
+    crosses_units = True  # a row's donor may belong to another unit; see ``units``
+    is_all_pairs = False  # the repeats give each row every donor that it can have; see ``scale``
+    listed: Array | None = None  # all the donors, as (1 or groups, repeats, rows), if they are held
 
     @abstractmethod
     def stream(self, group: int) -> Iterator[Array]:
@@ -34,29 +34,33 @@ class Draws(ABC):
         """Yield some repeats and their donors, of shape (1 or groups, repeats, rows)."""
         if self.listed is not None:
             listed = self.listed if self.shared else self.listed[list(groups)]
-            yield from ((repeats, listed[:, repeats]) for repeats in slices(self.n_repeats, size))
+            for repeats in slices(self.n_repeats, size):
+                yield repeats, listed[:, repeats]
             return
         streams = [self.stream(group) for group in ([0] if self.shared else groups)]
         for repeats in slices(self.n_repeats, size):
-            if size == len(streams) == 1:  # as for a very tall table, which has no room for a copy
+            if size == len(streams) == 1:  # a very tall table may have no room for a copy
                 yield repeats, next(streams[0]).astype(np.int32, copy=False)[None, None]
                 continue
             donors = np.empty((len(streams), repeats.stop - repeats.start, self.n_rows), np.int32)
-            for stream, rows in zip(streams, donors, strict=True):
-                for row in rows:
-                    row[:] = next(stream)
+            for stream, of_group in zip(streams, donors, strict=True):
+                for of_repeat in of_group:
+                    of_repeat[:] = next(stream)
             yield repeats, donors
 
     def within(self, rows: Array, group: int, seed: int) -> "Draws":
-        """Draw anew in the same way, among some rows that make up whole units."""
+        """Draw in the same way among some of the rows, which must make up whole units."""
         raise NotImplementedError
 
     def units(self, group: int) -> Array | None:
-        """Number the sets of rows that count as one observation. None: each row is one."""
+        """Give each row the number of its unit, or return None if each row is a unit.
+
+        A unit is a set of rows that counts as one observation in the standard error.
+        """
         return None
 
     def all_pairs(self) -> "Draws":
-        """Return the limit of endless repeats."""
+        """Return draws that give the mean which endless repeats of these would reach."""
         return EveryDonor(self.n_rows)
 
     def last_repeat(self, group: int) -> Array:
@@ -66,7 +70,7 @@ class Draws(ABC):
         return next(islice(self.stream(group), self.n_repeats - 1, None))
 
     def scale(self, group: int, rows: slice, donors: Array) -> Array:
-        """Return a factor on the rise in loss of these pairs, for how often each would be drawn."""
+        """Return a weight for each pair of row and donor, by how often it would be drawn."""
         raise NotImplementedError
 
     def kept(self, most_repeats: int) -> "Draws":
@@ -79,7 +83,7 @@ class Draws(ABC):
 
 
 class EveryDonor(Draws):
-    """Every row meets every row, itself included. The algorithms do that without a list."""
+    """Every row takes from every row, itself included. The algorithms need no list for that."""
 
     n_repeats = 1  # the mean over all donors
 
@@ -94,13 +98,14 @@ class EveryDonor(Draws):
 
 
 class Listed(Draws):
-    """Donors that are written out."""
+    """Donors that are given as an array, of shape (1 or groups, repeats, rows)."""
 
     listed: Array
 
     def __init__(self, donors: Array) -> None:
         self.listed = donors.astype(np.int32, copy=False)
-        self.shared, (self.n_repeats, self.n_rows) = len(donors) == 1, donors.shape[1:]
+        self.shared = len(donors) == 1
+        self.n_repeats, self.n_rows = donors.shape[1:]
 
     def stream(self, group: int) -> Iterator[Array]:
         return iter(self.listed[0 if self.shared else group])
@@ -110,12 +115,15 @@ class Shuffles(Draws):
     """scikit-learn's draws: each shuffle is applied on top of the last."""
 
     def __init__(self, n_rows: int, n_repeats: int, rng: np.random.RandomState) -> None:
-        self.n_rows, self.n_repeats, self._state = n_rows, n_repeats, rng.get_state()
+        self.n_rows = n_rows
+        self.n_repeats = n_repeats
+        self._state = rng.get_state()
 
     def stream(self, group: int) -> Iterator[Array]:
         rng = np.random.RandomState(0)
         rng.set_state(self._state)
-        order, donors = (np.arange(self.n_rows, dtype=np.int32) for _ in range(2))
+        order = np.arange(self.n_rows, dtype=np.int32)
+        donors = order.copy()
         while True:
             rng.shuffle(order)
             donors = donors[order]
@@ -128,15 +136,18 @@ class Shuffles(Draws):
 class WithinCellDraws(Draws):
     """Each cell of rows is put in random order, and every row takes from the next.
 
-    ``cells`` has one row for all groups or one for each.
+    ``cells`` gives each row's cell, and has the shape (1 or groups, rows).
     """
 
     crosses_units = False
-    uneven: Sequence[int] = ()  # the groups whose cells are known to hold rows that are not alike
+    poorly_fitted: Sequence[int] = ()  # the groups whose cells hold rows that are not really alike
 
     def __init__(self, cells: Array, n_repeats: int, seed: int) -> None:
-        self.cells, self.n_repeats, self.seed = cells, n_repeats, seed
-        self.shared, self.n_rows = len(cells) == 1, cells.shape[1]
+        self.cells = cells
+        self.n_repeats = n_repeats
+        self.seed = seed
+        self.shared = len(cells) == 1
+        self.n_rows = cells.shape[1]
 
     def units(self, group: int) -> Array:
         return self.cells[0 if self.shared else group]
@@ -146,43 +157,50 @@ class WithinCellDraws(Draws):
 
     def all_pairs(self) -> Draws:
         largest = max(np.bincount(cells).max() for cells in self.cells)
-        return AllPairsDraws(self.cells, max(1, largest - 1), self.seed)
+        return AllPairsDraws(self.cells, n_repeats=max(1, largest - 1), seed=self.seed)
 
     def stream(self, group: int) -> Iterator[Array]:
-        cells, rng = self.units(group), np.random.RandomState(self.seed)
+        cells = self.units(group)
+        rng = np.random.RandomState(self.seed)
         while True:
             yield _cycle(cells, rng.permutation(len(cells)))
 
 
 class AllPairsDraws(WithinCellDraws):
-    """Each row takes from every other row of its cell once: the limit of ``WithinCellDraws``."""
+    """Each row takes from every other row of its cell once."""
 
     is_all_pairs = True
 
     def stream(self, group: int) -> Iterator[Array]:
         cells = self.units(group)
         order = np.argsort(cells, kind="stable")
-        return (_turn(cells, order, steps + 1) for steps in range(self.n_repeats))
+        return (_turn(cells, order, steps) for steps in range(1, self.n_repeats + 1))
 
     def scale(self, group: int, rows: slice, donors: Array) -> Array:
         cells = self.units(group)
-        return self.n_repeats / np.maximum(np.bincount(cells)[cells[rows]] - 1, 1)
+        n_others = np.bincount(cells)[cells[rows]] - 1
+        return self.n_repeats / np.maximum(n_others, 1)
 
 
 class BlockDraws(Draws):
     """The blocks are put in random order, and each takes from the next, rotated at random.
 
-    Without the rotation, a column whose period is the blocks' length would never change. The last
-    block may be short: the places that it lacks take from the block after it.
+    Without the rotation, a column whose period is the blocks' length would never change. A row's
+    *place* is its position in its block. The last block may be short. A row whose place it lacks
+    skips it, and takes from the block after it.
     """
 
     def __init__(self, times: Array, length: int, n_repeats: int, seed: int) -> None:
-        self.n_rows, self.length, self.n_repeats, self.seed = len(times), length, n_repeats, seed
-        self.in_order = np.argsort(times)
-        self.times = np.argsort(self.in_order)
+        self.n_rows = len(times)
+        self.length = length
+        self.n_repeats = n_repeats
+        self.seed = seed
+        self.in_order = np.argsort(times)  # the rows, from the first in time to the last
+        self.times = np.argsort(self.in_order)  # from 0, without gaps
         self.blocks, self.places = np.divmod(self.times, length)
-        self.n_others = np.bincount(self.places)[self.places] - 1  # blocks that have a row's place
-        self.sizes = np.bincount(self.blocks[self.n_others > 0])  # the rows that move
+        # For each row, the other blocks that have its place. Without any, the row cannot move.
+        self.n_others = np.bincount(self.places)[self.places] - 1
+        self.sizes = np.bincount(self.blocks[self.n_others > 0])  # of the blocks, in rows that move
 
     def units(self, group: int) -> Array:
         return self.blocks
@@ -191,19 +209,24 @@ class BlockDraws(Draws):
         return _Among(rows, BlockDraws(self.times[rows], self.length, self.n_repeats, seed))
 
     def all_pairs(self) -> Draws:
-        return AllBlockPairsDraws(self.times, self.length, self.n_rows - 1, self.seed)
+        return AllBlockPairsDraws(
+            self.times, self.length, n_repeats=self.n_rows - 1, seed=self.seed
+        )
 
     def stream(self, group: int) -> Iterator[Array]:
-        rng, moves = np.random.RandomState(self.seed), self.n_others > 0
+        rng = np.random.RandomState(self.seed)
+        moves = self.n_others > 0
         while True:
             order = rng.permutation(len(self.sizes))
-            source = self.blocks[_cycle(self.places, order[self.blocks])]
-            rotated = (self.places + rng.randint(self.sizes)[source]) % self.sizes[source]
+            # The rows that have the same place form a ring, in the order of their blocks.
+            source = self.blocks[_cycle(cells=self.places, ranks=order[self.blocks])]
+            rotations = rng.randint(self.sizes)
+            rotated = (self.places + rotations[source]) % self.sizes[source]
             yield self.in_order[source * self.length + np.where(moves, rotated, self.places)]
 
 
 class AllBlockPairsDraws(BlockDraws):
-    """Each row takes from every row of the other blocks: the limit of ``BlockDraws``."""
+    """Each row takes once from every row that ``BlockDraws`` could give it."""
 
     is_all_pairs = True
 
@@ -221,24 +244,32 @@ class AllBlockPairsDraws(BlockDraws):
 
 
 class _Among(Draws):
-    """Draws on a subset of the rows, with the donors named by their place among all rows."""
+    """Draws among some of the rows. A donor is named by its position among all the rows."""
 
     def __init__(self, rows: Array, draws: Draws) -> None:
-        self.rows, self.draws, self.n_rows, self.n_repeats = rows, draws, len(rows), draws.n_repeats
+        self.rows = rows
+        self.draws = draws
+        self.n_rows = len(rows)
+        self.n_repeats = draws.n_repeats
 
     def stream(self, group: int) -> Iterator[Array]:
         return (self.rows[donors] for donors in self.draws.stream(group))
 
 
-def _cycle(cells: Array, places: Array) -> Array:
-    """Give each row the donor with the next higher of ``places`` in its cell, round in a ring."""
-    return _turn(cells, np.argsort(cells * np.int64(places.max() + 1) + places), 1)
+def _cycle(cells: Array, ranks: Array) -> Array:
+    """Each row takes from the next in rank in its cell, and the last takes from the first."""
+    order = np.argsort(cells * np.int64(ranks.max() + 1) + ranks)
+    return _turn(cells, order, steps=1)
 
 
 def _turn(cells: Array, order: Array, steps: int) -> Array:
-    """Give each row the donor ``steps`` further in its cell, or itself if the cell is too small."""
+    """Give each row the donor ``steps`` further in its cell, or itself if the cell is too small.
+
+    ``order`` lists the rows cell by cell. The end of a cell is followed by its start.
+    """
     counts = np.bincount(cells)
-    sizes, starts = counts[cells[order]], (np.cumsum(counts) - counts)[cells[order]]
+    sizes = counts[cells[order]]
+    starts = (np.cumsum(counts) - counts)[cells[order]]
     ahead = np.arange(len(order)) - starts + np.where(steps < sizes, steps, 0)
     donors = np.empty_like(order)
     donors[order] = order[starts + ahead % sizes]

@@ -1,6 +1,10 @@
 """Predicting a group from the other columns, by least squares on terms that are chosen for it.
 
-The fit is in sample, so that what remains is uncorrelated with every term on these very rows.
+A term is a column, a hinge of a column, or a product of two of these. A *hinge* is 0 on one side of
+a knot and rises with the column on the other, so that a few of them can follow a curve.
+
+The fit is not cross-validated. That makes its residuals uncorrelated with every term on exactly
+the rows that are shuffled.
 """
 
 from itertools import product
@@ -11,13 +15,17 @@ from scipy import sparse
 
 from permimp._utils.arrays import Array, slices
 
-_MOST_ROWS = 10_000  # to choose the terms on, and to hold them for at a time
+_MOST_ROWS = 10_000  # the terms are chosen on so many rows, and computed for so many at a time
 _MOST_COLUMNS = 200
 _MOST_TERMS = 20  # that are chosen, besides the columns themselves
-_SHORTLIST = 60
-_DECILES = range(9)
-_KNOTS = _DECILES[::2]
-_ROUNDING = 1e-9  # of a sum of squares
+_ROWS_PER_COLUMN = 5  # with fewer, using all the columns would fit the noise
+_ROWS_PER_TERM = 10  # at least, for each term that is chosen
+_SHORTLIST = 60  # candidates that are compared in one round
+_DECILES = range(9)  # from 10% to 90%
+_MEDIAN = 4
+_KNOTS = _DECILES[::2]  # the deciles at which hinges are tried first
+_ROUNDING = 1e-9  # a smaller sum of squares counts as 0
+_TIE_DIGITS = 9  # candidates that agree to so many digits count as equal
 
 
 class Factor(NamedTuple):
@@ -27,7 +35,7 @@ class Factor(NamedTuple):
     decile: int | None = None
 
 
-Term = tuple[Factor, ...]  # their product
+Term = tuple[Factor, ...]  # the product of its factors; with none, it is the intercept
 
 
 def fit_in_sample(others: Any, targets: Array, order: Array) -> Array:
@@ -41,8 +49,10 @@ def fit_in_sample(others: Any, targets: Array, order: Array) -> Array:
     def design(rows: slice) -> Array:
         return basis.design(terms, basis.standardise(_dense(others[rows][:, columns])))
 
-    gram, moments = np.zeros((len(terms),) * 2), np.zeros((len(terms), targets.shape[1]))
-    for rows, values in zip(parts, map(design, parts), strict=True):
+    gram = np.zeros((len(terms), len(terms)))
+    moments = np.zeros((len(terms), targets.shape[1]))
+    for rows in parts:
+        values = design(rows)
         gram += values.T @ values
         moments += values.T @ targets[rows]
     coefficients = _inverse(gram) @ moments
@@ -54,11 +64,11 @@ def _dense(values: Any) -> Array:
 
 
 def _inverse(gram: Array) -> Array:
-    return np.linalg.pinv(gram, _ROUNDING / 100, hermitian=True)
+    return np.linalg.pinv(gram, rcond=_ROUNDING / 100, hermitian=True)
 
 
 def _screen(others: Any, targets: Array) -> Array:
-    """Keep the columns whose values or squares go best with the targets or their squares."""
+    """Keep the columns that correlate most with the targets, as they are or squared."""
     if others.shape[1] <= _MOST_COLUMNS:
         return np.arange(others.shape[1])
     others = sparse.csc_array(others, dtype=float) if sparse.issparse(others) else others
@@ -69,21 +79,26 @@ def _screen(others: Any, targets: Array) -> Array:
 
 
 def _gains(candidates: Any, residuals: Array) -> Array:
-    """Return how far each candidate, on its own, would lower the squares of a centred residual."""
+    """Return how much each candidate alone would lower a centred residual's sum of squares."""
     spread = (candidates * candidates).sum(axis=0) - candidates.sum(axis=0) ** 2 / len(residuals)
     return np.square(candidates.T @ residuals).max(axis=1) / np.maximum(spread, _ROUNDING)
 
 
 def _widen(chosen: list[Term]) -> list[Term]:
-    """Add the neighbours of each curved term, which catch the rest of a smooth dependence."""
+    """Beside each product or hinge, add the other hinges of its columns.
+
+    Each of those gains too little to be chosen, but together they follow a smooth curve.
+    """
     terms = list(chosen)
     for term in chosen:
         columns = sorted({factor.column for factor in term})
         if len(columns) == 2:
             for (j, k), knot in product([columns, columns[::-1]], _KNOTS):
                 terms += [(Factor(j),), (Factor(j, knot), Factor(k))]
-        elif columns and term != (Factor(j := columns[0]),):
-            terms += [(Factor(j),), (Factor(j), Factor(j)), *((Factor(j, d),) for d in _DECILES)]
+        elif columns and term != (Factor(columns[0]),):  # a square or a hinge
+            plain = Factor(columns[0])
+            terms += [(plain,), (plain, plain)]
+            terms += [(Factor(plain.column, decile),) for decile in _DECILES]
     return list(dict.fromkeys(terms))
 
 
@@ -101,9 +116,9 @@ class _Basis:
         return np.asfortranarray((values - self._means) / self._scales)
 
     def _hinge(self, values: Array, columns: Any, decile: int) -> Array:
-        """Keep the shorter side of the knot, which is the less like the column itself."""
+        """Keep the side of the knot with fewer rows. The other is too like the column itself."""
         beyond = values[:, columns] - self._deciles[decile, columns]
-        return np.maximum(beyond, 0) if decile >= 4 else np.minimum(beyond, 0)
+        return np.maximum(beyond, 0) if decile >= _MEDIAN else np.minimum(beyond, 0)
 
     def design(self, terms: list[Term], values: Array) -> Array:
         design = np.ones((len(terms), len(values)))
@@ -114,55 +129,72 @@ class _Basis:
 
     def _shortlist(self, residuals: Array) -> list[Term]:
         """Return the candidates that would each explain the most."""
-        Z, width = self._sample, self._sample.shape[1]
+        Z = self._sample
+        width = Z.shape[1]
+        singles = [Factor(j, knot) for knot in (None, *_KNOTS) for j in range(width)]
+        gains = [_gains(Z, residuals)]
+        gains += [_gains(self._hinge(Z, slice(None), knot), residuals) for knot in _KNOTS]
+
+        # The same for the product of each pair of columns, without building all those products.
         first, second = np.triu_indices(width)
         spread = (Z * Z).T @ (Z * Z) - np.square(Z.T @ Z) / len(Z)
         fits = np.max([np.square((Z.T * residual) @ Z) for residual in residuals.T], axis=0)
-        gains = [_gains(Z, residuals)]
-        gains += [_gains(self._hinge(Z, slice(None), knot), residuals) for knot in _KNOTS]
         gains.append((fits / np.maximum(spread, _ROUNDING))[first, second])
-        singles = list(product([None, *_KNOTS], range(width)))
-        return [
-            (Factor(*singles[k][::-1]),)
-            if k < len(singles)
-            else (Factor(first[k - len(singles)]), Factor(second[k - len(singles)]))
-            for k in np.argsort(-np.concatenate(gains), kind="stable")[:_SHORTLIST]
-        ]
+
+        shortlist: list[Term] = []
+        for k in np.argsort(-np.concatenate(gains), kind="stable")[:_SHORTLIST]:
+            if k < len(singles):
+                shortlist.append((singles[k],))
+            else:
+                pair = k - len(singles)
+                shortlist.append((Factor(first[pair]), Factor(second[pair])))
+        return shortlist
 
     def choose(self, targets: Array) -> list[Term]:
-        """Add the term that lowers the squares most, for as long as chance would not do as well.
+        """Add the best terms in rounds, until none explains more than noise would.
 
         The columns themselves are all in from the start, unless they would fit the noise.
         """
         n_rows, width = self._sample.shape
-        terms: list[Term] = [(), *((Factor(j),) for j in range(width) if 5 * width <= n_rows)]
+        terms: list[Term] = [()]
+        if _ROWS_PER_COLUMN * width <= n_rows:
+            terms += [(Factor(j),) for j in range(width)]
         n_candidates = width * (width + 1) / 2 + len(_KNOTS) * width
+        # The best of so many useless candidates explains about this share by chance.
         least_share = 2 * np.log(n_candidates * targets.shape[1]) / n_rows
-        most, before = len(terms) + min(n_rows // 10, _MOST_TERMS), 0
-        while before < len(terms) < most:
-            before, design = len(terms), self.design(terms, self._sample)
+        most = len(terms) + min(n_rows // _ROWS_PER_TERM, _MOST_TERMS)
+        while len(terms) < most:
+            design = self.design(terms, self._sample)
             solve = _inverse(design.T @ design)
             residuals = targets - design @ (solve @ (design.T @ targets))
             shortlist = self._shortlist(residuals)
-            rest = self.design(shortlist, self._sample)
-            rest -= design @ (solve @ (design.T @ rest))
-            picked = _forward(rest, residuals, least_share)
+            # Only the part of a candidate that the terms so far do not explain can add anything.
+            candidates = self.design(shortlist, self._sample)
+            candidates -= design @ (solve @ (design.T @ candidates))
+            picked = _forward(candidates, residuals, least_share)
+            if not picked:
+                break
             terms += [shortlist[k] for k in picked[: most - len(terms)]]
         return terms
 
 
 def _forward(candidates: Array, residuals: Array, least_share: float) -> list[int]:
     """Pick candidates in turn, while one explains ``least_share`` of what is left of a target."""
-    gram, moments = candidates.T @ candidates, candidates.T @ residuals
-    left, tiny = np.square(residuals).sum(axis=0), _ROUNDING * len(residuals)
+    gram = candidates.T @ candidates
+    moments = candidates.T @ residuals
+    left = np.square(residuals).sum(axis=0)
+    tiny = _ROUNDING * len(residuals)
     picked: list[int] = []
     while True:
         sizes = np.where(gram.diagonal() > tiny, gram.diagonal(), np.inf)
         falls = moments**2 / sizes[:, None]
         shares = (falls / np.where(left > tiny, left, np.inf)).max(axis=1)
-        best = int(shares.round(9).argmax())  # of equal candidates, the first
+        best = int(shares.round(_TIE_DIGITS).argmax())  # of equal candidates, the first
         if shares[best] < least_share:
             return picked
         picked.append(best)
-        slopes, left = gram[:, best, None] / sizes[best], left - falls[best]
-        gram, moments = gram - slopes * gram[best], moments - slopes * moments[best]
+        # Take the picked candidate out of the targets and out of the other candidates.
+        left = left - falls[best]
+        slopes = gram[:, best, None] / sizes[best]
+        gram = gram - slopes * gram[best]
+        moments = moments - slopes * moments[best]

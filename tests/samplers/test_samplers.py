@@ -51,21 +51,21 @@ class TestContract:
         assert (expected.standard_error > 0).all()
 
     def test_sparse_input(self, sampler):
-        model, options = Ridge().fit(X, y), {"sampler": sampler, "random_state": 0}
+        model = Ridge().fit(X, y)
+        options = {"sampler": sampler, "random_state": 0}
         expected = permutation_importance(model, X, y, **options)
         assert_same(permutation_importance(model, sparse.csr_array(X), y, **options), expected)
 
     def test_other_groups_and_workers_change_nothing(self, sampler):
-        model, options = (
-            Ridge().fit(X, y),
-            {"sampler": sampler, "random_state": 0, "max_samples": 50},
-        )
+        model = Ridge().fit(X, y)
+        options = {"sampler": sampler, "random_state": 0, "max_samples": 50}
         everything = permutation_importance(model, X, y, n_jobs=2, **options)
         one = permutation_importance(model, X, y, feature_groups=[1], **options)
         assert_allclose(one.importances[0], everything.importances[1])
 
     def test_repeats_converge_to_exact(self, sampler):
-        model, options = Ridge().fit(X, y), {"sampler": sampler, "random_state": 0}
+        model = Ridge().fit(X, y)
+        options = {"sampler": sampler, "random_state": 0}
         exact = permutation_importance(model, X, y, n_repeats="exact", **options)
         many = permutation_importance(model, X, y, n_repeats=3000, **options)
         assert (
@@ -103,7 +103,8 @@ def test_lone_rows_are_counted():
 
 
 def test_within_takes_a_function(frame):
-    data, seen = frame(named(X) | {"shop": LABELS}), []
+    data = frame(named(X) | {"shop": LABELS})
+    seen = []
 
     def shop(rows):
         seen.append(type(rows))
@@ -141,7 +142,8 @@ def test_a_periodic_column_keeps_its_value_under_blocks(n_repeats):
 
 @given(n_rows=st.integers(3, 14), length=st.integers(1, 8), seed=st.integers(0, 99))
 def test_all_pairs_of_blocks_weigh_each_donor_as_often_as_it_is_drawn(n_rows, length, seed):
-    times, rows = np.random.RandomState(seed).permutation(n_rows), np.arange(n_rows)
+    times = np.random.RandomState(seed).permutation(n_rows)
+    rows = np.arange(n_rows)
     draws = BlockDraws(times, min(length, n_rows - 1), 600, seed)
     (drawn,), (every,) = (next(d.chunks([0], 600))[1] for d in (draws, draws.all_pairs()))
     assert (np.sort(drawn) == rows).all()
