@@ -1,7 +1,11 @@
 """Operations on several numbers at once, for compiled code.
 
 numba cannot turn a comparison into a bit mask, nor vectorise short loops, so these are written in
-LLVM's portable vector types. LLVM picks the instructions that the processor has.
+LLVM's portable vector types. LLVM picks the instructions that the processor has. Each number in a
+vector is called a *lane*.
+
+An *intrinsic* gets the types of its arguments. It returns its signature, and a function that
+generates its code from the arguments themselves. Callers leave out the first argument.
 """
 
 from typing import Any
@@ -12,21 +16,36 @@ from numba.core import cgutils
 
 from permimp._utils.arrays import LANES, LINE
 
-intrinsic: Any = extending.intrinsic  # callers leave out the first argument
+intrinsic: Any = extending.intrinsic
+
+_MASK_BITS = 64
+_BIT = ir.IntType(1)
+_INT32 = ir.IntType(32)
+# An array's start is only known to be aligned to the size of one item.
+_FLOAT32_BYTES = 4
+_FLOAT64_BYTES = 8
 
 
-def _lanes_at(
-    context: Any, builder: Any, array_type: Any, array: Any, index: Any, count: int = LANES
-) -> Any:
-    data = context.make_array(array_type)(context, builder, array).data
-    vector = ir.VectorType(context.get_data_type(array_type.dtype), count)
+def _open(context: Any, builder: Any, array_type: Any, array: Any) -> Any:
+    """Return a pointer to the first item of an array."""
+    return context.make_array(array_type)(context, builder, array).data
+
+
+def _lanes_at(builder: Any, data: Any, index: Any, count: int) -> Any:
+    """Return a pointer to ``count`` items from ``index``, as one vector."""
+    vector = ir.VectorType(data.type.pointee, count)
     return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
 
 
-def _in_every_lane(builder: Any, value: Any, count: int = LANES) -> Any:
-    empty, int32 = ir.VectorType(value.type, count)(ir.Undefined), ir.IntType(32)
-    first = builder.insert_element(empty, value, int32(0))
-    return builder.shuffle_vector(first, empty, ir.VectorType(int32, count)([0] * count))
+def _in_every_lane(builder: Any, value: Any, count: int) -> Any:
+    empty = ir.VectorType(value.type, count)(ir.Undefined)
+    first = builder.insert_element(empty, value, _INT32(0))
+    return builder.shuffle_vector(first, empty, ir.VectorType(_INT32, count)([0] * count))
+
+
+def _are_below(builder: Any, data: Any, start: Any, threshold: Any, count: int) -> Any:
+    values = builder.load(_lanes_at(builder, data, start, count), align=_FLOAT32_BYTES)
+    return builder.fcmp_ordered("<=", values, _in_every_lane(builder, threshold, count))
 
 
 @intrinsic
@@ -34,24 +53,27 @@ def lanes_below(typing: Any, array: Any, start: Any, threshold: Any) -> Any:
     """Return a mask whose bit k is ``array[start + k] <= threshold``."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        values = builder.load(_lanes_at(context, builder, signature.args[0], *args[:2]), align=4)
-        below = builder.fcmp_ordered("<=", values, _in_every_lane(builder, args[2]))
-        return builder.zext(builder.bitcast(below, ir.IntType(LANES)), ir.IntType(64))
+        array, start, threshold = args
+        data = _open(context, builder, signature.args[0], array)
+        below = _are_below(builder, data, start, threshold, LANES)
+        return builder.zext(builder.bitcast(below, ir.IntType(LANES)), ir.IntType(_MASK_BITS))
 
     return types.uint64(array, types.uint64, types.float32), generate
 
 
 @intrinsic
 def add_to_lanes(typing: Any, array: Any, start: Any, mask: Any, amount: Any) -> Any:
-    """Do ``array[start + k] += amount`` for each of the low 16 bits k that is set in the mask."""
+    """Do ``array[start + k] += amount`` for each k below ``LANES`` whose bit is set in the mask."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = _lanes_at(context, builder, signature.args[0], *args[:2])
-        values = builder.load(address, align=8)
-        bits = builder.trunc(args[2], ir.IntType(LANES))
-        chosen = builder.bitcast(bits, ir.VectorType(ir.IntType(1), LANES))
-        raised = builder.fadd(values, _in_every_lane(builder, args[3]))
-        builder.store(builder.select(chosen, raised, values), address, align=8)
+        array, start, mask, amount = args
+        data = _open(context, builder, signature.args[0], array)
+        address = _lanes_at(builder, data, start, LANES)
+        values = builder.load(address, align=_FLOAT64_BYTES)
+        bits = builder.trunc(mask, ir.IntType(LANES))
+        chosen = builder.bitcast(bits, ir.VectorType(_BIT, LANES))
+        raised = builder.fadd(values, _in_every_lane(builder, amount, LANES))
+        builder.store(builder.select(chosen, raised, values), address, align=_FLOAT64_BYTES)
 
     return types.void(array, types.uint64, types.uint64, types.float64), generate
 
@@ -60,20 +82,22 @@ def add_to_lanes(typing: Any, array: Any, start: Any, mask: Any, amount: Any) ->
 def choose_bytes(
     typing: Any, table: Any, to: Any, low: Any, high: Any, array: Any, start: Any, threshold: Any
 ) -> Any:
-    """For k below 64, copy to ``table[to + k]`` from ``low + k`` or else from ``high + k``.
+    """For each k below 64, copy ``table[low + k]`` or ``table[high + k]`` to ``table[to + k]``.
 
     The first is taken if ``array[start + k] <= threshold``. Return these outcomes as a mask.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def lanes(array: int, index: int) -> Any:
-            return _lanes_at(context, builder, signature.args[array], args[array], args[index], 64)
-
-        values = builder.load(lanes(4, 5), align=4)
-        below = builder.fcmp_ordered("<=", values, _in_every_lane(builder, args[6], 64))
-        low, high = (builder.load(lanes(0, index), align=1) for index in (2, 3))
-        builder.store(builder.select(below, low, high), lanes(0, 1), align=1)
-        return builder.bitcast(below, ir.IntType(64))
+        table, to, low, high, array, start, threshold = args
+        table_type, *_, array_type, _, _ = signature.args
+        table_data = _open(context, builder, table_type, table)
+        array_data = _open(context, builder, array_type, array)
+        below = _are_below(builder, array_data, start, threshold, _MASK_BITS)
+        if_low = builder.load(_lanes_at(builder, table_data, low, _MASK_BITS), align=1)
+        if_high = builder.load(_lanes_at(builder, table_data, high, _MASK_BITS), align=1)
+        target = _lanes_at(builder, table_data, to, _MASK_BITS)
+        builder.store(builder.select(below, if_low, if_high), target, align=1)
+        return builder.bitcast(below, ir.IntType(_MASK_BITS))
 
     index = types.uint64
     return types.uint64(table, index, index, index, array, index, types.float32), generate
@@ -84,7 +108,8 @@ def lowest_bit(typing: Any, mask: Any) -> Any:
     """Return the position of the lowest bit that is set, in a mask that is not 0."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.cttz(args[0], ir.IntType(1)(1))
+        is_never_zero = _BIT(1)
+        return builder.cttz(args[0], is_never_zero)
 
     return types.uint64(types.uint64), generate
 
@@ -95,35 +120,48 @@ def add_squared_rises_of_row(
 ) -> Any:
     """Add up one row's weighted rises in squared error, for ``LINE`` groups side by side.
 
+    If a donor changes the prediction by c, the squared error rises by c * (c + twice_error).
     ``lines`` is a list of pairs of lines, laid out as ``add_squared_rises`` says. ``places`` are
-    the positions in it of the row, of the first repeat and of the last pair.
+    the positions in that list of the row, of the first repeat and of the last pair.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def line(pair: Any, second: int = 0) -> Any:
-            index = builder.add(builder.mul(pair, pair.type(2 * LINE)), pair.type(second * LINE))
-            return _lanes_at(context, builder, signature.args[0], args[0], index, LINE)
+        lines, places, donors, *numbers = args
+        lines_type, _, donors_type, *_ = signature.args
+        line_data = _open(context, builder, lines_type, lines)
+        donor_data = _open(context, builder, donors_type, donors)
+        row, first_repeat, last = cgutils.unpack_tuple(builder, places)
+        twice_error, weight, mass = (_in_every_lane(builder, number, LINE) for number in numbers)
 
-        def add(total: Any, amount: Any) -> None:
-            builder.store(builder.fadd(builder.load(total, align=8), amount), total, align=8)
+        def first_line(pair: Any) -> Any:
+            return _lanes_at(builder, line_data, builder.mul(pair, pair.type(2 * LINE)), LINE)
 
-        row, first, last = (builder.extract_value(args[1], k) for k in range(3))
-        drawn = context.make_array(signature.args[2])(context, builder, args[2])
-        twice_error, weight, mass = (_in_every_lane(builder, v, LINE) for v in args[3:])
-        own = builder.load(line(row), align=8)
-        total, squares = (cgutils.alloca_once_value(builder, own.type(None)) for _ in range(2))
-        n_repeats = builder.sub(last, first)
+        def second_line(pair: Any) -> Any:
+            return builder.gep(first_line(pair), [_INT32(1)])
+
+        def load(line: Any) -> Any:
+            return builder.load(line, align=_FLOAT64_BYTES)
+
+        def add(line: Any, amount: Any) -> None:
+            builder.store(builder.fadd(load(line), amount), line, align=_FLOAT64_BYTES)
+
+        own = load(first_line(row))
+        zeros = own.type(None)
+        total = cgutils.alloca_once_value(builder, zeros)
+        squares = cgutils.alloca_once_value(builder, zeros)
+        n_repeats = builder.sub(last, first_repeat)
         with cgutils.for_range(builder, n_repeats) as repeat:
             at = builder.add(builder.mul(row, n_repeats), repeat.index)
-            donor = builder.zext(builder.load(builder.gep(drawn.data, [at])), row.type)
-            change = builder.fsub(builder.load(line(donor), align=8), own)
+            donor = builder.zext(builder.load(builder.gep(donor_data, [at])), row.type)
+            change = builder.fsub(load(first_line(donor)), own)
             rise = builder.fmul(builder.fmul(weight, change), builder.fadd(change, twice_error))
-            for sums in (line(donor, 1), line(builder.add(first, repeat.index)), total):
-                add(sums, rise)
+            add(second_line(donor), rise)  # the donor's influence
+            add(first_line(builder.add(first_repeat, repeat.index)), rise)  # the repeat's drop
+            add(total, rise)
             add(squares, builder.fmul(rise, rise))
-        add(line(row, 1), builder.load(total))
-        add(line(last), builder.load(squares))
-        add(line(last, 1), builder.fmul(builder.load(total), mass))
+        add(second_line(row), load(total))  # the row's influence
+        add(first_line(last), load(squares))
+        add(second_line(last), builder.fmul(load(total), mass))
 
     drawn = types.Array(types.int32, 2, "C")  # rows × repeats
     return types.void(lines, places, drawn, types.float64, types.float64, types.float64), generate
