@@ -20,8 +20,8 @@ class ShuffleOptions:
     intervals: Any = "auto"
     per_row: bool = False
     algorithm: str = "auto"
-    n_measurements: float = 1  # like this one, in the caller's whole job; many repay the compiler
-    check_shuffle: bool = True  # False once a measurement like this one has passed that check
+    n_measurements: float = 1  # in the caller's whole job; a large job may use the compiler
+    check_shuffle: bool = True  # False once a real shuffle has confirmed a measurement like this
 
     def __post_init__(self) -> None:
         check_count("n_repeats", self.n_repeats, also=["exact"])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from permimp._data import Dataset, as_array, factorize, find_named_column
+from permimp._data import Dataset, as_array, find_named_column, label_codes
 from permimp._engine.inputs import CheckedInputs
 from permimp._engine.measurement import check_baselines
 from permimp._engine.options import ShuffleOptions
@@ -19,6 +19,8 @@ from permimp._utils.errors import listing, warn
 from permimp._utils.seeds import draw_seed
 from permimp._utils.workers import Workers
 from permimp.samplers._draws import TooFewRows
+
+_MOST_NAMES = 20  # of segments, for each reason to leave them out
 
 
 def segment_importance(
@@ -50,7 +52,8 @@ def segment_importance(
     Parameters
     ----------
     labels : array-like or str
-        The segment of each row of X, or the name of the column of X that holds it.
+        The segment of each row of X, or the name of the column of X that holds it. Rows
+        are in one segment if their labels are equal. Missing labels make one segment too.
 
     Returns
     -------
@@ -74,16 +77,22 @@ def segment_importance(
             "segment_importance needs one fitted model, and got a dict. For the output of "
             "cross_validate, call permutation_importance with per_row=True, and then by(labels)."
         )
-    options = ShuffleOptions(n_repeats, max_samples, sampler, intervals, per_row, algorithm)
-    data, workers = (
-        Dataset.check(X, y, sample_weight, feature_names, groups=groups),
-        Workers(n_jobs, verbose),
+    options = ShuffleOptions(
+        n_repeats=n_repeats,
+        max_samples=max_samples,
+        sampler=sampler,
+        intervals=intervals,
+        per_row=per_row,
+        algorithm=algorithm,
     )
+    data = Dataset.check(X, y, sample_weight, feature_names, groups=groups)
+    workers = Workers(n_jobs, verbose)
     if np.isscalar(labels):
         labels = data.table.column(find_named_column(labels, data, "labels"))
-    segments, seed = split_by_label(labels, data.n_given), draw_seed(random_state)
+    segments = split_by_label(labels, data.n_given)
+    seed = draw_seed(random_state)
     inputs = CheckedInputs.of(estimator, data, scoring, feature_groups, workers.quiet)
-    # What is wrong with the call as a whole is an error, and no fault of one segment.
+    # Check the call on all rows first. Its faults are errors, not reasons to leave segments out.
     options.check(inputs.scorers, len(inputs.groups), count_samples(max_samples, data.n_given))
     Scoring(inputs.scorers, inputs.model, data).bind_unshuffled()
     scorers = [scorer.for_classes(inputs.model.classes) for scorer in inputs.scorers]
@@ -92,16 +101,11 @@ def segment_importance(
     left_out: dict[str, list[Any]] = {}
     for label, rows in workers.track(segments.items()):
         segment = replace(inputs, data=data.take(rows), scorers=scorers)
-        count = min(max_samples, len(rows)) if is_integer(max_samples) else max_samples * len(rows)
-        if not (reason := _obstacle(segment, int(count))):
-            try:
-                measured = measure_shuffles(segment, replace(options, max_samples=int(count)), seed)
-                results[label] = deliver(*measured)
-            except TooFewRows as error:
-                reason = str(error)
-        if reason:
-            left_out.setdefault(reason, []).append(label)
-    reasons = " ".join(f"{listing(names, 20)}: {reason}" for reason, names in left_out.items())
+        try:
+            results[label] = _measure_segment(segment, options, seed)
+        except TooFewRows as reason:
+            left_out.setdefault(str(reason), []).append(label)
+    reasons = " ".join(f"{listing(names, _MOST_NAMES)}: {why}" for why, names in left_out.items())
     if not results:
         raise ValueError(f"No segment of labels can be measured. {reasons}")
     if left_out:
@@ -109,21 +113,28 @@ def segment_importance(
     return results
 
 
-def _obstacle(segment: CheckedInputs, n_measured: int) -> str:
-    """Say why a segment has no score, if it has none."""
+def _measure_segment(segment: CheckedInputs, options: ShuffleOptions, seed: int) -> Any:
+    n_rows = segment.data.table.n_rows
+    most = options.max_samples
+    n_measured = int(min(most, n_rows) if is_integer(most) else most * n_rows)
+    _check_score(segment, n_measured)
+    return deliver(*measure_shuffles(segment, replace(options, max_samples=n_measured), seed))
+
+
+def _check_score(segment: CheckedInputs, n_measured: int) -> None:
+    """Raise ``TooFewRows`` if a segment has no score."""
     data = segment.data
     counted = np.ones(data.table.n_rows, bool) if data.weights is None else data.weights > 0
     if min(counted.sum(), n_measured) < LEAST_ROWS:
-        return f"Under {LEAST_ROWS} rows count towards the score. Merge small segments."
+        raise TooFewRows(f"Under {LEAST_ROWS} rows count towards the score. Merge small segments.")
     for scorer in segment.scorers:
         needs_varied_y = scorer.facts is not None and scorer.facts.needs_varied_y
-        if needs_varied_y and not factorize(as_array(data.y)[counted]).any():
-            return (
+        if needs_varied_y and not label_codes(as_array(data.y)[counted]).any():
+            raise TooFewRows(
                 f"{scorer.name!r} is undefined where all rows have the same y. Choose a metric "
                 'such as "neg_log_loss" or "neg_mean_squared_error".'
             )
     try:
         check_baselines(Scoring(segment.scorers, segment.model, data).bind_unshuffled())
     except (ValueError, ZeroDivisionError) as error:
-        return f"The score is undefined ({error})."
-    return ""
+        raise TooFewRows(f"The score is undefined ({error}).") from error

@@ -1,4 +1,4 @@
-"""Vectorised classification metrics, each under the name of its scikit-learn twin."""
+"""Vectorised classification metrics, named as in scikit-learn."""
 
 from dataclasses import replace
 from typing import Any
@@ -34,10 +34,11 @@ def _class_indices(target: Target, labels: Any = None) -> Array:
     target.need("predict_proba", len(classes))
     if labels is not None and not np.array_equal(np.sort(labels), classes):
         raise Declined("labels differs from the classes")
-    matches = target.labels[:, None] == classes
-    if not matches.any(axis=1).all():
+    labels_in_y, true = np.unique(target.labels, return_inverse=True)
+    columns = {label: column for column, label in enumerate(classes.tolist())}
+    if not all(label in columns for label in labels_in_y.tolist()):
         raise Declined("y has a class that the model does not know")
-    return matches.argmax(axis=1)
+    return np.array([columns[label] for label in labels_in_y.tolist()])[true]
 
 
 def log_loss(target: Target, labels: Any = None) -> RowLoss:
@@ -56,9 +57,14 @@ def log_loss(target: Target, labels: Any = None) -> RowLoss:
 
 
 def brier_score_loss(target: Target, pos_label: Any = None, labels: Any = None) -> RowLoss:
-    truth = (_class_indices(target, labels)[:, None] == np.arange(target.width)).astype(float)
-    # With two classes the error of either column is the same, so pos_label changes nothing.
-    columns = slice(1, 2) if target.width == 2 else slice(None)
-    return RowLoss(
-        lambda p, rows: ((p[..., columns] - truth[rows, columns]) ** 2).sum(axis=-1), target.weights
-    )
+    indices = _class_indices(target, labels)
+
+    def loss(probabilities: Array, rows: Array) -> Array:
+        true = indices[rows]
+        if target.width == 2:  # either column has the same error, so pos_label changes nothing
+            return np.square(probabilities[..., 1] - true.astype(float))
+        errors = probabilities.astype(float)
+        errors[..., np.arange(len(true)), true] -= 1
+        return np.square(errors, out=errors).sum(axis=-1)
+
+    return RowLoss(loss, target.weights)

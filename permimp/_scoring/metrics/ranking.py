@@ -1,4 +1,4 @@
-"""Vectorised rank metrics, each under the name of its scikit-learn twin."""
+"""Vectorised rank metrics, named as in scikit-learn."""
 
 from collections.abc import Callable
 from itertools import permutations
@@ -11,29 +11,32 @@ from permimp._scoring.metrics.sorting import Sorted
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
 
-# From sorted scores and the weights of the positive and negative rows, to each trial's area and,
-# if they are wanted, the influence values in sorted order.
+# Takes the sorted scores and the weights of the positive and the negative rows. Returns each
+# trial's area and, if they are wanted, the influence values in sorted order.
 Area = Callable[[Sorted, Array, Array, bool], tuple[Array, Array | None]]
 
 
 def _area_under_roc(
     rows: Sorted, positive: Array, negative: Array, influence: bool
 ) -> tuple[Array, Array | None]:
-    n_positive, n_negative = positive.sum(), negative.sum()
-    hits, misses = rows.take(positive), rows.take(negative)
-    # Twice the weight of the other class that is ranked ahead of each row. A tie counts half.
-    lost = rows.twice_ahead(misses)
-    lost *= hits
+    n_positive = positive.sum()
+    n_negative = negative.sum()
+    positives = rows.take(positive)
+    negatives = rows.take(negative)
+    # For each positive row, twice the weight of the negative rows ahead of it. A tie counts half.
+    lost = rows.twice_ahead(negatives)
+    lost *= positives
     mean_lost = lost.sum(axis=1, keepdims=True) / n_positive
     area = 1 - mean_lost[:, 0] / (2 * n_negative)
     if not influence:
         return area, None
-    values = rows.twice_ahead(hits)
+    # A row's influence is how many more of its pairs are in the right order than the area says.
+    values = rows.twice_ahead(positives)
     values -= 2 * n_positive * area[:, None]
-    values *= misses
+    values *= negatives
     values -= lost
-    hits *= mean_lost
-    values += hits
+    positives *= mean_lost
+    values += positives
     values *= len(positive) / (2 * n_positive * n_negative)
     return area, values
 
@@ -41,20 +44,21 @@ def _area_under_roc(
 def _average_precision(
     rows: Sorted, positive: Array, negative: Array, influence: bool
 ) -> tuple[Array, Array | None]:
-    hits, weights = rows.take(positive), rows.take(positive + negative)
-    claimed = np.maximum(rows.down_to(weights), np.finfo(float).tiny)
-    precision = rows.down_to(hits)
-    precision /= claimed
-    gains = hits * precision
+    positives = rows.take(positive)
+    weights = rows.take(positive + negative)
+    predicted = np.maximum(rows.down_to(weights), np.finfo(float).tiny)  # as positive, at each cut
+    precision = rows.down_to(positives)
+    precision /= predicted
+    gains = positives * precision
     area = gains.sum(axis=1) / positive.sum()
     if not influence:
         return area, None
     # A row also counts towards the precision at each positive row that is not ahead of it.
-    values = rows.up_to(hits / claimed)
+    values = rows.up_to(positives / predicted)
     values -= area[:, None]
-    values *= hits
+    values *= positives
     values += gains
-    gains /= claimed
+    gains /= predicted
     weights *= rows.up_to(gains)
     values -= weights
     values *= len(positive) / positive.sum()
@@ -62,42 +66,69 @@ def _average_precision(
 
 
 class _Contest(NamedTuple):
-    """One class against some others, judged by one column of the responses."""
+    """One class against another, or against all the rest. Both are numbered as in ``classes_``."""
 
-    column: int
-    positive: Array
-    negative: Array
-    voters: Array | None = None  # the rows whose weight it gets in an average that is weighted
+    positive: int
+    negative: int | None = None
 
 
 class _MeanArea(Statistic):
-    def __init__(self, area: Area, target: Target, contests: list[_Contest], sign: int = 1) -> None:
-        self._area, self._contests, self._weights, self._sign = area, contests, target.weights, sign
-        counted = target.weights > 0
-        if not all(c.positive[counted].any() and c.negative[counted].any() for c in contests):
+    """The mean area over some contests. A ``weighted`` mean counts the rows of their classes."""
+
+    def __init__(
+        self, area: Area, target: Target, contests: list[_Contest], weighted: bool = False
+    ) -> None:
+        self._area = area
+        self._contests = contests
+        self._weighted = weighted
+        self._weights = target.weights
+        n_classes = len(target.classes)
+        self._true = np.full(len(target.y), n_classes)  # for a class that the model does not know
+        for number, label in enumerate(target.classes):
+            self._true[target.labels == label] = number
+
+        totals = np.bincount(self._true, target.weights, n_classes)
+        if not totals[[c.positive for c in contests]].all() or np.count_nonzero(totals) < 2:
             raise Declined("a class is absent")
-        self.class_sizes = np.unique(target.labels[counted], return_counts=True)[1]
-        self._votes = [1 if c.voters is None else target.weights[c.voters].sum() for c in contests]
+        self.class_sizes = np.unique(target.labels[target.weights > 0], return_counts=True)[1]
+        votes = [totals[self._classes_of(c)].sum() if weighted else 1 for c in contests]
+        self._votes = np.array(votes, dtype=float)
+
+    @staticmethod
+    def _classes_of(contest: _Contest) -> list[int]:
+        return [number for number in contest if number is not None]
+
+    def _sort(self, responses: Array, positive: int) -> Sorted:
+        if responses.shape[-1] == 1:  # the one score is high for the second of two classes
+            return Sorted(responses[..., 0], sign=1 if positive == 1 else -1)
+        return Sorted(responses[..., positive])
 
     def evaluate(self, responses: Array, influence: bool) -> tuple[Array, Array | None]:
-        areas, total, column, weights = [], None, None, self._weights
-        all_votes = sum(self._votes)
-        for contest, votes in zip(self._contests, self._votes, strict=True):
-            if contest.column != column:
-                column, rows = contest.column, Sorted(responses[..., contest.column], self._sign)
-            sides = weights * contest.positive, weights * contest.negative
-            area, values = self._area(rows, *sides, influence)
-            areas.append(np.where(rows.finite, area, np.nan))
+        weights = self._weights
+        shares = self._votes / self._votes.sum()
+        areas = np.empty((len(self._contests), len(responses)))
+        total = None  # of the influence values
+        sorted_for = None
+        for k, contest in enumerate(self._contests):
+            if contest.positive != sorted_for:
+                sorted_for = contest.positive
+                rows = self._sort(responses, contest.positive)
+            positive = self._true == contest.positive
+            negative = ~positive if contest.negative is None else self._true == contest.negative
+            area, values = self._area(rows, weights * positive, weights * negative, influence)
+            areas[k] = np.where(rows.finite, area, np.nan)
             if values is not None:
-                if len(self._contests) > 1:
-                    values *= votes / all_votes
-                total = rows.unsort(values) if total is None else total + rows.unsort(values)
-        scores = sum(v * area for v, area in zip(self._votes, areas, strict=True)) / all_votes
-        for contest, area in zip(self._contests, areas, strict=True):
-            if total is not None and contest.voters is not None:
-                slope = (area - scores) * len(weights) / all_votes
-                total += np.outer(slope, weights * contest.voters)
-        return np.asarray(scores), total
+                values = rows.unsort(values if len(shares) == 1 else values * shares[k])
+                total = values if total is None else total + values
+        # A sum in a fixed order, so that a trial's score does not depend on the other trials.
+        scores = np.cumsum(self._votes[:, None] * areas, axis=0)[-1] / self._votes.sum()
+
+        if total is not None and self._weighted:  # a row also adds to the votes of its class
+            slopes = np.zeros((len(responses), self._true.max() + 1))
+            for contest, area in zip(self._contests, areas, strict=True):
+                slopes[:, self._classes_of(contest)] += (area - scores)[:, None]
+            total += slopes[:, self._true] * (weights * len(weights) / self._votes.sum())
+        return scores, total
 
 
 def _mean_area(
@@ -106,22 +137,20 @@ def _mean_area(
     if not isinstance(target.classes, np.ndarray) or average not in ("macro", "weighted"):
         raise Declined("it needs classes, and an average over them")
     classes = list(target.classes)
-    if target.response == "predict" or target.width not in (len(classes), int(len(classes) == 2)):
+    is_binary = len(classes) == 2
+    has_scores = target.width == len(classes) or (is_binary and target.width == 1)
+    if target.response == "predict" or not has_scores:
         raise Declined("it needs a score for each class")
-    members = [target.labels == label for label in classes]
-    if len(classes) == 2:
+    if is_binary:
         if pos_label is not None and pos_label not in classes:
             raise Declined("pos_label is not a class")
-        k = 1 if pos_label is None else classes.index(pos_label)
-        contest = _Contest(k % target.width, members[k], ~members[k])
-        return _MeanArea(area, target, [contest], -1 if k == 0 and target.width == 1 else 1)
-    contests = [_Contest(k, member, ~member, member) for k, member in enumerate(members)]
+        positive = 1 if pos_label is None else classes.index(pos_label)
+        return _MeanArea(area, target, [_Contest(positive)])
     if in_pairs:
-        pairs = permutations(range(len(classes)), 2)
-        contests = [_Contest(j, members[j], members[k], members[j] | members[k]) for j, k in pairs]
-    if average == "macro":
-        contests = [contest._replace(voters=None) for contest in contests]
-    return _MeanArea(area, target, contests)
+        contests = [_Contest(*pair) for pair in permutations(range(len(classes)), 2)]
+    else:
+        contests = [_Contest(number) for number in range(len(classes))]
+    return _MeanArea(area, target, contests, weighted=average == "weighted")
 
 
 def roc_auc_score(target: Target, multi_class: str = "raise", average: str = "macro") -> Statistic:

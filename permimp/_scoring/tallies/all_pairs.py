@@ -11,24 +11,24 @@ from permimp._utils.arrays import Array
 
 
 class ExactTally(RowTally):
-    """For all pairs of row and donor. A block's repeats are one group's kinds of donor."""
+    """For all pairs of row and donor. A block's repeats are one group's distinct donors."""
 
     def __init__(self, metric: Metric, scope: Scope) -> None:
         super().__init__(metric, scope)
-        self.shares = [
-            np.bincount(donor_codes) / len(donor_codes) for donor_codes in scope.donor_codes
-        ]
+        # For each group: the share of the rows that each distinct donor stands for.
+        self.shares = [np.bincount(codes) / len(codes) for codes in scope.donor_codes]
         for group, shares in enumerate(self.shares):
-            self.totals[f"given {group}"] = np.zeros(len(shares))
+            self.totals[f"donors of {group}"] = np.zeros(len(shares))
 
     def add(self, block: Block) -> None:
         (rises,), rows = self._rises(block)
         (group,) = block.groups
         self._add_own(group, rows, np.einsum("k,ki->i", self.shares[group][block.repeats], rises))
-        given = np.einsum("ki,i->k", rises, self.rule.weights[rows])
-        self.totals[f"given {group}"][block.repeats] += given
+        by_donor = np.einsum("ki,i->k", rises, self.rule.weights[rows])
+        self.totals[f"donors of {group}"][block.repeats] += by_donor
 
     def _add_own(self, group: int, rows: slice, rises: Array) -> None:
+        """Take each row's mean rise over all donors."""
         weighted = rises * self.rule.weights[rows]
         self.totals["drops"][group] += weighted.sum()
         if "rises" in self.totals:
@@ -48,28 +48,30 @@ class ExactTally(RowTally):
         return metric.by_row.form == "smooth" and precise
 
     def add_terms(self, terms: Array, additive: Additive) -> None:
+        weights = self.rule.weights
+        losses = self.metric.row_losses()
+
         def rises(moves: Array, rows: Array) -> Array:
             outputs = additive.link(self.metric.method, additive.sums[rows] + moves)
             return self.rule.loss(self.metric.prepare(outputs), rows) - losses[rows]
 
-        weights, losses = self.rule.weights, self.metric.row_losses()
         for group, term in enumerate(terms):
             if not np.ptp(term):
                 continue
             if additive.plain:
-                own, given = pairs.squared(term, weights, *self._errors())
+                by_row, by_donor = pairs.squared(term, weights, *self._errors())
             elif additive.step is not None and self.rule.form == "labels":
-                own, given = pairs.stepped(term, weights, rises, additive.step - additive.sums)
+                to_step = additive.step - additive.sums
+                by_row, by_donor = pairs.stepped(term, weights, rises, to_step)
             else:
-                own, given = pairs.smooth(term, weights, rises)
-            self._add_own(group, slice(None), own)
+                by_row, by_donor = pairs.smooth(term, weights, rises)
+            self._add_own(group, slice(None), by_row)
             if self.sums is not None:
-                self.totals["influence"][group] += given
+                self.totals["influence"][group] += by_donor
 
     def finish(self) -> Summary:
         if self.sums is not None:
-            for group, donor_codes in enumerate(self.scope.donor_codes):
-                self.totals["influence"][group] += self.totals[f"given {group}"][donor_codes] / len(
-                    donor_codes
-                )
+            for group, codes in enumerate(self.scope.donor_codes):
+                by_donor = self.totals[f"donors of {group}"][codes] / len(codes)
+                self.totals["influence"][group] += by_donor
         return super().finish()

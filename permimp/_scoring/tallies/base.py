@@ -28,11 +28,11 @@ class Scope:
     donor_codes: list[Array]  # for ``EveryDonor``: in each group, equal donors share a code
     evidence: Evidence | None  # if standard errors are wanted
     per_row: bool
-    compiled: bool  # the job is worth the compiler
+    compiled: bool  # the job is large enough to use compiled code
 
 
 class Tally:
-    """Running sums over blocks. ``subject`` says of what: a metric, or the outputs themselves."""
+    """Running sums over blocks. The ``subject`` is a metric, or the outputs themselves."""
 
     needs_all_rows = False
 
@@ -120,34 +120,37 @@ class WholeTally(ScoreTally):
 
     def start(self, repeats: slice, donors: Array) -> None:
         super().start(repeats, donors)
+        self.n_rows = donors.shape[2]
+        # If a block has only some of the rows, its outputs wait here for the others.
         self.waiting: Array | None = None
-        self.filled = np.zeros((len(self.scope.groups), donors.shape[1]), dtype=int)
+        self.n_waiting = np.zeros((len(self.scope.groups), donors.shape[1]), dtype=int)
 
     def add(self, block: Block) -> None:
-        metric = self.metric
-        outputs = block.dense(metric.method, metric.outputs)
-        n_rows = self.donors.shape[2]
-        if block.shape[2] < n_rows:
-            if self.waiting is None:
-                self.waiting = np.empty(self.filled.shape + metric.outputs.shape, outputs.dtype)
-            self.waiting = self.waiting.astype(np.result_type(self.waiting, outputs), copy=False)
-            self.waiting[block.groups, block.repeats, block.rows] = outputs
-            self.filled[block.groups, block.repeats] += block.shape[2]
-            if (self.filled[block.groups, block.repeats] < n_rows).any():
-                return
-        for k, group in enumerate(block.groups):
-            whole = self.waiting is None or block.shape[2] == n_rows
-            trials = outputs[k] if whole else self.waiting[group, block.repeats]  # type: ignore[index]
-            drops = self._drops(group, trials, self.donors[0, block.repeats])
-            self.totals["drops"][group, self.repeats][block.repeats] = drops
+        outputs = block.dense(self.metric.method, self.metric.outputs)
+        if block.shape[2] == self.n_rows:
+            for group, trials in zip(block.groups, outputs, strict=True):
+                self._add_trials(group, block.repeats, trials)
+            return
 
-    def _drops(self, group: int, trials: Array, donors: Array) -> Array:
-        metric, drops = self.metric, np.zeros(len(trials))
+        if self.waiting is None:
+            self.waiting = np.empty(self.n_waiting.shape + self.metric.outputs.shape, outputs.dtype)
+        wider = np.result_type(self.waiting, outputs)  # such as for a longer label
+        self.waiting = self.waiting.astype(wider, copy=False)
+        self.waiting[block.groups, block.repeats, block.rows] = outputs
+        self.n_waiting[block.groups, block.repeats] += block.shape[2]
+        if (self.n_waiting[block.groups, block.repeats] >= self.n_rows).all():
+            for group in block.groups:
+                self._add_trials(group, block.repeats, self.waiting[group, block.repeats])
+
+    def _add_trials(self, group: int, repeats: slice, trials: Array) -> None:
+        """Score the trials whose outputs changed. The others keep a drop of exactly 0."""
+        metric = self.metric
+        donors = self.donors[0, repeats]
+        drops = self.totals["drops"][group, self.repeats][repeats]
         changed = np.flatnonzero((trials != metric.outputs).reshape(len(trials), -1).any(axis=1))
         for part in slices(len(changed), max(1, _AT_ONCE // metric.outputs.size)):
-            chosen = part if len(changed) == len(trials) else changed[part]
+            chosen = part if len(changed) == len(trials) else changed[part]  # a slice is no copy
             drops[chosen] = metric.baseline - self._score(group, trials[chosen], donors[chosen])
-        return drops
 
     def _score(self, group: int, trials: Array, donors: Array) -> Array:
         return self.metric.scores(self.metric.prepare(trials))

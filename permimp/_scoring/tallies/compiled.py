@@ -6,6 +6,8 @@ from permimp._utils.arrays import LINE, Array
 from permimp._utils.compiler import compiled
 from permimp._utils.vectors import add_squared_rises_of_row
 
+_PIECE = 256  # rows, which stay in the cache while each group takes its sums
+
 
 @compiled(fastmath={"reassoc"})  # lets sums be vectorised, and keeps NaN and infinity
 def add_paired(
@@ -24,9 +26,13 @@ def add_paired(
     """
     stop = start + rises.shape[2]
     for k, group in enumerate(groups):
-        sums, own = influence[group], influence[group, start:stop]
+        sums = influence[group]
+        own = influence[group, start:stop]
         for repeat in range(len(donors)):
-            rise, donor, square, product = rises[k, repeat], donors[repeat], 0.0, 0.0
+            rise = rises[k, repeat]
+            donor = donors[repeat]
+            square = 0.0
+            product = 0.0
             for i in range(len(rise)):
                 square += rise[i] * rise[i]
             for i in range(len(mass)):
@@ -34,7 +40,7 @@ def add_paired(
             for i in range(len(rise)):
                 own[i] += rise[i]
             for i in range(len(rise)):
-                sums[np.uint32(donor[i])] += rise[i]
+                sums[np.uint32(donor[i])] += rise[i]  # unsigned, to skip the check for a sign
             squares[group] += square
             cross[group] += product
 
@@ -75,8 +81,8 @@ def add_squared_rises(
         if len(influence):
             squares[first : first + count] += pairs[last, 0, :count]
             cross[first : first + count] += pairs[last, 1, :count]
-            for start in range(0, n_rows, 256):  # a piece that stays in the cache for all groups
+            for start in range(0, n_rows, _PIECE):
                 for g in range(count):
-                    sums = influence[first + g, start : start + 256]
+                    sums = influence[first + g, start : start + _PIECE]
                     for i in range(len(sums)):
                         sums[i] += pairs[np.uint64(start + i), 1, g]

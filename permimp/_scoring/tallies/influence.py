@@ -18,7 +18,8 @@ class InfluenceTally(WholeTally):
     def __init__(self, metric: Metric, scope: Scope) -> None:
         super().__init__(metric, scope)
         assert isinstance(metric.scores, Statistic)
-        self.statistic, self.unshuffled = metric.scores, metric.row_influence()
+        self.statistic = metric.scores
+        self.unshuffled = metric.row_influence()
         self.sums = RowSums(scope, self.totals, len(self.unshuffled))
 
     def _score(self, group: int, trials: Array, donors: Array) -> Array:

@@ -8,7 +8,7 @@ from permimp._scoring.tallies.base import Scope, ScoreTally, Summary
 from permimp._scoring.tallies.row_sums import RowSums
 from permimp._utils.arrays import LINE, Array, aligned_zeros, slices
 
-_MOST_ROWS = 2**16  # at a time, so that a tall block needs no room for copies
+_MOST_ROWS = 2**16  # at a time, so that the copies of a tall block stay small
 
 
 class RowTally(ScoreTally):
@@ -39,23 +39,28 @@ class RowTally(ScoreTally):
             rises = self.rule.loss(responses, rows)
             rises -= self.metric.row_losses(rows)
             return rises, rows
-        at = rows.start + block.changed % block.shape[2]
-        rises, before = np.zeros(block.shape), self.metric.row_losses(rows)[at - rows.start]
-        rises.ravel()[block.changed] = self.rule.loss(responses, at) - before
+        changed_rows = block.changed % block.shape[2]
+        before = self.metric.row_losses(rows)[changed_rows]
+        after = self.rule.loss(responses, rows.start + changed_rows)
+        rises = np.zeros(block.shape)
+        rises.ravel()[block.changed] = after - before
         return rises, rows
 
     def add(self, block: Block) -> None:
         if block.changed is not None:
             self._add(block)
             return
-        method, start = self.metric.method, block.rows.start
+        method = self.metric.method
+        start = block.rows.start
         for part in slices(block.shape[2], _MOST_ROWS):
             outputs = {method: block.outputs[method][:, :, part]}
             rows = slice(start + part.start, start + part.stop)
             self._add(Block(block.groups, block.repeats, rows, outputs))
 
     def _add(self, block: Block) -> None:
-        totals, groups, draws = self.totals, block.groups, self.scope.draws
+        totals = self.totals
+        groups = block.groups
+        draws = self.scope.draws
         rises, rows = self._rises(block)
         donors = self.donors[0, block.repeats, block.rows]
         if draws.is_all_pairs:
@@ -73,15 +78,18 @@ class RowTally(ScoreTally):
         from permimp._scoring.tallies.compiled import add_squared_rises
 
         errors, factor = self._errors()
-        weights, donors = factor * self.rule.weights, self.donors[0].T.astype(np.int32, order="C")
-        room = aligned_zeros(2 * LINE * (sum(donors.shape) + 1))
-        drops = np.zeros((len(terms), donors.shape[1]))
+        weights = factor * self.rule.weights
+        donors = self.donors[0].T.astype(np.int32, order="C")
+        n_rows, n_repeats = donors.shape
+        room = aligned_zeros(2 * LINE * (n_rows + n_repeats + 1))  # as that function lays it out
+        drops = np.zeros((len(terms), n_repeats))
         sums = self.sums.arrays if self.sums else (np.zeros((0, 0)), np.zeros(0), np.zeros(0))
         mass = np.require(self.mass, requirements=["C", "W"])
         add_squared_rises(terms, errors, weights, mass, donors, room, drops, *sums)
         self.totals["drops"][:, self.repeats] += drops
 
     def _errors(self) -> tuple[Array, float]:
+        """Return each row's error, and the factor on its square."""
         assert self.rule.square is not None
         y, factor = self.rule.square
         return self.metric.outputs.ravel() - y, factor

@@ -7,16 +7,22 @@ from permimp._scoring.tallies.base import Scope
 from permimp._utils.arrays import Array, slices
 from permimp.samplers._draws import EveryDonor
 
-_AT_ONCE = 2**15  # sums, so that no copy of them all is made
+_AT_ONCE = 2**15  # sums at a time, so that the copies stay small
 
 
 class RowSums:
     """Gathers each row's part in a drop, among the ``totals`` of a tally.
 
-    A row's term is its weighted rise in loss, less the importance times its ``mass``, since the
-    importance is a ratio. With no ``mass``, the rises sum to 0 already. ``influence`` sums the
-    rises over the times that a row took part, as itself or as a donor, and ``exposure`` sums the
-    mass in the same way. A donor from a row's own label or cell is not counted again.
+    An importance is a ratio, and ``mass`` is each row's share of its denominator. So a row's term
+    is its weighted rise in loss, minus the importance times its mass. With no mass, the rises sum
+    to 0 already. A row takes part as itself and as a donor, unless donors stay in their own cell.
+
+    The totals are:
+
+    - ``influence``: for each group and row, the rises of all the pairs that the row was in.
+    - ``exposure``: for each row, the masses of those pairs.
+    - ``squares`` and ``cross``: for each group, the sums over all pairs of the rise squared, and
+      of the rise times the mass. They give the noise of shuffling.
     """
 
     def __init__(
@@ -28,12 +34,13 @@ class RowSums:
         self._counts_donors = scope.draws.crosses_units
         self._n_repeats = scope.draws.n_repeats
         totals["influence"] = np.zeros((len(scope.groups), n_rows))
-        totals["squares"], totals["cross"] = np.zeros((2, len(scope.groups)))
+        totals["squares"] = np.zeros(len(scope.groups))
+        totals["cross"] = np.zeros(len(scope.groups))
         if mass is not None:
             totals["exposure"] = np.zeros(n_rows)
             totals["exposure"][scope.span] = mass[scope.span]
             totals["exposure"] *= self._n_repeats
-            if isinstance(scope.draws, EveryDonor):
+            if isinstance(scope.draws, EveryDonor):  # as a donor, it meets the mean mass
                 totals["exposure"][scope.span] += 1
 
     @property
@@ -52,7 +59,8 @@ class RowSums:
         if not self._counts_donors:
             influence[groups, rows] += rises.sum(axis=1)
             return
-        rises, donors = np.ascontiguousarray(rises), np.ascontiguousarray(donors)
+        rises = np.ascontiguousarray(rises)
+        donors = np.ascontiguousarray(donors)
         mass = np.zeros(0) if self._mass is None else self._mass[rows]
         mass = np.require(mass, requirements=["C", "W"])
         if self._scope.compiled:
@@ -60,16 +68,17 @@ class RowSums:
 
             add_paired(rises, groups, donors, rows.start, mass, influence, squares, cross)
             return
-        own, donors = rises.sum(axis=1), donors.ravel().astype(np.intp)
+        by_row = rises.sum(axis=1)
+        donors = donors.ravel().astype(np.intp)
         squares[groups] += np.einsum("gri,gri->g", rises, rises)
         if len(mass):
-            cross[groups] += np.einsum("gi,i->g", own, mass)
-        for group, taken, given in zip(groups, own, rises, strict=True):
-            influence[group, rows] += taken
-            np.add.at(influence[group], donors, given.ravel())
+            cross[groups] += np.einsum("gi,i->g", by_row, mass)
+        for k, group in enumerate(groups):
+            influence[group, rows] += by_row[k]
+            np.add.at(influence[group], donors, rises[k].ravel())
 
     def variance(self, means: Array) -> SamplingVariance:
-        """Return the variance of importances that are ``means``. This uses up the sums."""
+        """Return the variance of the importances, which are ``means``. Call it only once."""
         draws = self._scope.draws
         evidence = self._scope.evidence
         assert evidence is not None
@@ -91,6 +100,7 @@ class RowSums:
         return without_double_noise(sampling, np.maximum(squares, 0) / n_pairs**2)
 
     def _terms(self, means: Array) -> Array:
+        """Turn the influence into terms, in place."""
         terms = self._totals["influence"]
         if self._mass is not None:
             n_groups, n_rows = terms.shape
