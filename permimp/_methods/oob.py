@@ -42,7 +42,8 @@ def oob_importance(
         The rows that it was trained on, in the same order.
     conditional : float, optional
         Shuffle only within the grid that each tree makes on the columns associated with the group:
-        those whose Spearman test has 1 - p above this number, such as 0.95.
+        those whose test has 1 - p above this number, such as 0.95. The test is Spearman's. For a
+        column that the trees take as categories, it is Kruskal and Wallis's or chi-squared.
 
     Returns
     -------

@@ -14,10 +14,13 @@ from permimp._utils import compiler_state, vectors
 
 
 class _RepairingCache(FunctionCache):
-    """A cache whose faults cost a compilation, where numba's own would raise on every run."""
+    """A cache that compiles again if a file is damaged. numba's own would raise on every run."""
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
-        """numba watches a function's own file. Add those whose compiled code it may include."""
+        """Make the key depend on the files of the compiled functions that this one may call.
+
+        numba itself notices only a change to the function's own file.
+        """
         imported = filter(is_jitted, [*self._py_func.__globals__.values()])
         files = {vectors.__file__, *(other.py_func.__code__.co_filename for other in imported)}
         sources = b"".join(Path(file).read_bytes() for file in sorted(files))

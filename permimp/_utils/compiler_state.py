@@ -27,7 +27,8 @@ def compiler_problem() -> str | None:
 
 def is_ready(module: str, function: str) -> bool:
     """Tell whether a function is compiled in this process, or seems to be cached on disk."""
-    if getattr(getattr(sys.modules.get(module), function, None), "signatures", None):
+    imported = getattr(sys.modules.get(module), function, None)
+    if getattr(imported, "signatures", None):
         return True
     spec = find_spec(module)
     if spec is None or spec.origin is None:
@@ -46,7 +47,7 @@ def _cache_folders(source: Path) -> list[Path]:
     name = f"{source.parent.name}_{digest}"
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
         return [Path(chosen, name)]
-    users = {"darwin": "~/Library/Caches/numba", "win32": "~/AppData/Local/numba/Cache"}.get(
-        sys.platform, os.environ.get("XDG_CACHE_HOME", "~/.cache") + "/numba"
-    )
-    return [source.parent / "__pycache__", Path(os.path.expanduser(users), name)]
+    user_caches = {"darwin": "~/Library/Caches/numba", "win32": "~/AppData/Local/numba/Cache"}
+    elsewhere = os.environ.get("XDG_CACHE_HOME", "~/.cache") + "/numba"
+    user_cache = os.path.expanduser(user_caches.get(sys.platform, elsewhere))
+    return [source.parent / "__pycache__", Path(user_cache, name)]

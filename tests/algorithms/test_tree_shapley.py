@@ -1,6 +1,7 @@
 """Exact Shapley values of trees, against their definition and against shap."""
 
-from itertools import product
+from functools import cache
+from itertools import permutations, product
 from math import factorial
 
 import numpy as np
@@ -18,10 +19,10 @@ from permimp._data import as_table
 from permimp._models.model import Model
 
 
-def explain(model, X, groups, rows, donors):
+def explain(model, X, groups, rows, donors, coalitions=()):
     trees = Trees(OutputRequest(Model(model), as_table(X), ["predict"], insisted=True))
     groups = [np.array(group, dtype=int) for group in groups]
-    return trees.shapley(groups, np.array(rows), np.array(donors))
+    return trees.shapley(groups, np.array(rows), np.array(donors), coalitions)
 
 
 def by_definition(function, X, groups, rows, donors):
@@ -59,6 +60,45 @@ def test_forests_with_groups_and_missing_values(seed, n_donors, owners, task):
     groups = [np.flatnonzero(np.array([0, *owners[1:]]) == g) for g in range(4)]
     question = groups, np.arange(280, 290), np.arange(n_donors)
     assert_exact(model, lambda X: 2 * model.predict(X), X, *question)
+
+
+def owen_by_definition(function, X, coalitions, rows, donors):
+    """Average each column's gain over all orders that keep the coalitions together."""
+
+    @cache
+    def worth(kept):
+        mixed = np.tile(X[donors], (len(rows), 1, 1))
+        mixed[..., [*kept]] = X[rows][:, None, [*kept]]
+        return function(mixed.reshape(-1, X.shape[1])).reshape(len(rows), -1).mean(axis=1)
+
+    gains = []
+    for teams in permutations(coalitions):
+        for inner in product(*map(permutations, teams)):
+            order = sum(inner, ())
+            steps = np.diff([worth(frozenset(order[:k])) for k in range(len(order) + 1)], axis=0)
+            gains.append(steps[np.argsort(order)].T)
+    return np.mean(gains, axis=0)
+
+
+@given(seed=st.integers(0, 999), teams=st.lists(st.integers(0, 2), min_size=5, max_size=5))
+def test_coalitions(seed, teams):
+    X, y = make_data(n=200, seed=seed)
+    model = ensemble.ExtraTreesRegressor(1, max_features=1, random_state=0).fit(X, y)
+    coalitions = [np.flatnonzero(np.equal(teams, team)).tolist() for team in set(teams)]
+    question = np.arange(190, 200), np.arange(130)
+    found = explain(model, X, np.arange(5)[:, None], *question, coalitions)
+    assert_allclose(
+        found[..., 0], owen_by_definition(model.predict, X, coalitions, *question), atol=1e-10
+    )
+
+
+def test_coalitions_on_long_paths_add_up_to_the_values_of_whole_groups(deep):
+    model, X = deep
+    coalitions = np.arange(40).reshape(10, 4)
+    question = range(50), range(50, 90)
+    found = explain(model, X, np.arange(40)[:, None], *question, coalitions.tolist())
+    expected = explain(model, X, coalitions, *question)
+    assert_allclose(found[:, coalitions].sum(axis=2), expected, atol=1e-10)
 
 
 def test_categories_and_several_sums():

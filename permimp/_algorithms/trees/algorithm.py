@@ -15,7 +15,7 @@ from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._algorithms.trees import catboost, lightgbm, members, scikit, survival, xgboost
 from permimp._algorithms.trees.compile_cost import check_compiler
 from permimp._algorithms.trees.format import NARROW_LEAF, Ensemble, link, pack_values
-from permimp._algorithms.trees.walkers import FEWEST_ROWS, rows_per_call, walker_for
+from permimp._algorithms.trees.walkers import FEWEST_ROWS, disjoint_layers, rows_per_call, walker_for
 from permimp._data import Table, combine_codes
 from permimp._models.kinds import prediction_kind
 from permimp._utils.arrays import LANES, Array, slices
@@ -122,7 +122,7 @@ class Trees(RawScoreAlgorithm):
         n_sums = self._raw.shape[1]
         group_bytes = 8 * FEWEST_ROWS * LANES * (n_sums + _SWEEP_BOOKKEEPING)
         most_groups = min(_MOST_GROUPS, items_per_chunk(group_bytes, Share.BUFFER))
-        for positions in _disjoint_layers(groups, n_columns, most_groups):
+        for positions in disjoint_layers(groups, n_columns, most_groups):
             layer = [groups[position] for position in positions]
             for repeats in slices(donors.shape[1], LANES):
                 drawn = donors_of(donors, positions)[:, repeats]
@@ -181,7 +181,7 @@ class Trees(RawScoreAlgorithm):
         most_codes = max((donor_codes[position].max() + 1 for position in numeric), default=1)
         most_groups = items_per_chunk(8 * self._raw.shape[1] * most_codes, Share.BUFFER)
         singles = [groups[position] for position in numeric]
-        for layer in _disjoint_layers(singles, self.request.table.n_columns, most_groups):
+        for layer in disjoint_layers(singles, self.request.table.n_columns, most_groups):
             yield from self._numeric_pairs(groups, np.array(numeric)[layer], rows, donor_codes)
 
     def _numeric_pairs(
@@ -233,20 +233,3 @@ def _check_leaf_memory(request: OutputRequest) -> None:
     n_leaves = sum(tree.tree_.n_leaves for tree in trees if hasattr(tree, "tree_"))
     if 8 * n_classes * n_leaves > budget() / 2 + request.table.n_bytes:
         raise Declined("with so many classes, a copy of the leaves would take too much memory")
-
-
-def _disjoint_layers(groups: Sequence[Array], n_columns: int, most: int) -> Iterator[Array]:
-    """Cut the groups into runs of at most so many, in which no two share a column."""
-    if 0 < len(groups) <= most and np.bincount(np.concatenate(groups)).max(initial=0) <= 1:
-        yield np.arange(len(groups))
-        return
-    start = 0
-    taken = np.zeros(n_columns, dtype=bool)
-    for position, columns in enumerate(groups):
-        if position - start == most or taken[columns].any():
-            yield np.arange(start, position)
-            start = position
-            taken[:] = False
-        taken[columns] = True
-    if groups:
-        yield np.arange(start, len(groups))

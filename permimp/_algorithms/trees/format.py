@@ -144,8 +144,7 @@ def link(ensemble: Ensemble) -> Linked:
     threshold[by_category] = 0
     if np.isnan(threshold).any():
         raise Declined("a threshold is not a number")
-    leaf = ensemble.leaf if len(ensemble.leaf) == len(outer) else ensemble.leaf[outer]
-    leaves = np.ascontiguousarray(leaf, dtype=float)
+    leaves = np.ascontiguousarray(ensemble.leaf, dtype=float)
     base, boundary_tolerance = _round_to_grid(ensemble, leaves, np.searchsorted(outer, starts))
     first_sum = np.zeros(len(starts)) if ensemble.first_sum is None else ensemble.first_sum
     return Linked(

@@ -25,7 +25,7 @@ def read_forest(model: Any, table: Table) -> Ensemble:
         hazards = member.tree_.value[leaves, :, 0]
         if member.low_memory:  # the tree keeps only the risk
             return hazards
-        return hazards @ member.is_event_time_.astype(float)[:, None]
+        return hazards[:, member.is_event_time_].sum(axis=1, keepdims=True)
 
     return join_trees(members, table, risks, mean_head(len(members)), forest=model)
 

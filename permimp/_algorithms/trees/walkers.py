@@ -1,10 +1,12 @@
 """Which compiled walks suit some trees, and how much work to give them at once."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from permimp._algorithms.trees.format import SPLIT_WORDS, Packed
+from permimp._utils.arrays import Array
 
 _STEPS_PER_CALL = 1.5e7  # of a row or its donors, down one split
 _ROW_BLOCK = 64  # the walks take rows in blocks of this size, or of a multiple
@@ -31,3 +33,20 @@ def rows_per_call(trees: Packed) -> int:
     if n_rows > _ROW_BLOCK:
         n_rows -= n_rows % _ROW_BLOCK
     return max(FEWEST_ROWS, n_rows)
+
+
+def disjoint_layers(groups: Sequence[Array], n_columns: int, most: int) -> Iterator[Array]:
+    """Cut the groups into runs of at most so many, in which no two share a column."""
+    if 0 < len(groups) <= most and np.bincount(np.concatenate(groups)).max(initial=0) <= 1:
+        yield np.arange(len(groups))
+        return
+    start = 0
+    taken = np.zeros(n_columns, dtype=bool)
+    for position, columns in enumerate(groups):
+        if position - start == most or taken[columns].any():
+            yield np.arange(start, position)
+            start = position
+            taken[:] = False
+        taken[columns] = True
+    if groups:
+        yield np.arange(start, len(groups))
