@@ -11,9 +11,13 @@ import numpy as np
 from permimp._algorithms.block import Additive, Block
 from permimp._data import Move, Table
 from permimp._models.model import Model
+from permimp._models.wrappers import flatten, unwrap
 from permimp._utils.arrays import Array, Outputs, slices
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, items_per_chunk
+
+_LARGE_BATCH = 6000  # rows; more gain little, and some models pass over them once for each tree
+_SMALL_BATCH = 1000  # rows; each batch has a cost for every column, so fewer are slow
 
 
 class Unknown(Declined):
@@ -27,6 +31,7 @@ class OutputRequest:
     model: Model
     table: Table
     methods: Sequence[str]
+    # Scorers that call the model themselves, as functions of X and the positions of its rows.
     opaque: Mapping[str, Callable[[Any, Array], Array]] = field(default_factory=dict)
     n_predictions: float = np.inf  # rows × groups × repeats of the whole job
     ranked: bool = False  # the order of the outputs matters, and so do their ties
@@ -39,35 +44,54 @@ class OutputRequest:
 
     def own_outputs(self) -> Outputs:
         """Return the model's own outputs on all rows."""
-        everyone = np.arange(self.table.n_rows)
-        return self.predict([Move(everyone[:0], everyone, everyone)])
+        rows = np.arange(self.table.n_rows)
+        return self.predict([Move(np.arange(0), rows, rows)])
 
     def predict(self, moves: Sequence[Move], methods: Sequence[str] | None = None) -> Outputs:
         """Call the model on the stacked moves, in batches of bounded size."""
-        table = self.table
-        batches = list(_batches(moves, _batch_rows(table)))
+        batches = list(_batches(moves, self._batch_rows()))
         return {
-            method: np.concatenate([self.model.call(method, table.mix(b)) for b in batches])
+            method: np.concatenate([self.model.call(method, self.table.mix(b)) for b in batches])
             for method in methods or self.methods
         }
 
+    def _batch_rows(self) -> int:
+        table = self.table
+        # A batch may always be as tall as the table, which "brute" predicts in one call too.
+        for_model = items_per_chunk(8 * _widest_array(self.model), Share.BUFFER)
+        most = max(table.n_rows, min(_LARGE_BATCH, for_model))
+        usual = items_per_chunk(table.row_bytes, Share.BATCH)
+        for_wide_table = min(_SMALL_BATCH, items_per_chunk(table.row_bytes, Share.TASK))
+        return min(most, max(usual, for_wide_table))
 
-def _batch_rows(table: Table) -> int:
-    # More rows gain little. Some models use much memory for each, or pass over them once per tree.
-    most = min(max(table.n_rows, 6000), items_per_chunk(table.row_bytes, Share.BATCH))
-    # Each batch has a cost for every column, so a wide table must not get tiny batches.
-    return max(most, min(1000, items_per_chunk(table.row_bytes, Share.TASK)))
+
+def _widest_array(model: Model) -> int:
+    """Guess how many numbers the model holds for each row, from the matrices that it has fitted.
+
+    Kernel ridge regression, for example, holds one for each of its training rows.
+    """
+    sizes = [len(model.classes) if model.classes is not None else 1]
+    for step in flatten(model.core):
+        fitted = getattr(unwrap(step), "__dict__", {}).values()
+        sizes += [max(a.shape) for a in list(fitted) if isinstance(a, np.ndarray) and a.ndim == 2]
+    return max(sizes)
 
 
 def _batches(moves: Sequence[Move], size: int) -> Iterator[list[Move]]:
-    batch, room = [], size
+    """Cut and join the moves, so that each batch but the last has ``size`` rows."""
+    batch = []
+    room = size
     for columns, rows, donors in moves:
-        while len(rows):
-            batch.append(Move(columns, rows[:room], donors[:room]))
-            rows, donors, room = rows[room:], donors[room:], room - len(batch[-1].rows)
+        start = 0
+        while start < len(rows):
+            stop = min(start + room, len(rows))
+            batch.append(Move(columns, rows[start:stop], donors[start:stop]))
+            room -= stop - start
+            start = stop
             if not room:
                 yield batch
-                batch, room = [], size
+                batch = []
+                room = size
     if batch:
         yield batch
 
@@ -84,6 +108,7 @@ class Hints:
     compiled: bool = False  # it runs numba, so the scoring may as well
     rough: bool = False  # the model computes in float32, so its outputs have fewer exact digits
     additive: Additive | None = None  # if set, ``Algorithm.terms`` applies
+    same_in_any_batch: bool = False  # the model is known to give equal rows the very same bits
 
 
 class Algorithm(ABC):
@@ -104,6 +129,7 @@ class Algorithm(ABC):
         """Cover each group, repeat and row once. ``donors`` is (1 or groups, repeats, rows)."""
 
     def baseline(self, rows: Array) -> Outputs:
+        """Return the outputs of some rows without a shuffle."""
         return {method: outputs[rows] for method, outputs in self.unshuffled.items()}
 
     def with_extra_donors(self, extra: Table) -> "Algorithm":
@@ -121,24 +147,26 @@ class Algorithm(ABC):
         return extended
 
     def donor_codes(self, columns: Array) -> Array:
-        """Number the rows from 0, so that those with one number are alike as donors."""
+        """Number the rows from 0. Donors with the same number give a row the same output."""
         return self.request.table.codes(columns)
 
     def pairs(
         self, groups: Sequence[Array], rows: Array, donor_codes: list[Array]
     ) -> Iterator[Block]:
-        """Let each row meet one donor of each kind, in blocks of one group."""
-        for group, (columns, kind) in enumerate(zip(groups, donor_codes, strict=True)):
-            donors = one_row_per_code(kind)
-            everywhere = np.broadcast_to(donors[None, :, None], (1, len(donors), len(rows)))
-            for block in self.blocks([columns], rows, everywhere):
+        """Let each row meet one donor for each code, in blocks of one group."""
+        for group, (columns, codes) in enumerate(zip(groups, donor_codes, strict=True)):
+            donors = one_row_per_code(codes)
+            for_each_row = np.broadcast_to(donors[None, :, None], (1, len(donors), len(rows)))
+            for block in self.blocks([columns], rows, for_each_row):
                 yield replace(block, groups=np.array([group]))
 
     def exact_shapley(
         self, method: str, groups: Sequence[Array], coalitions: list[list[int]]
     ) -> Callable[..., Array] | None:
-        """Return a function of ``rows`` and ``donors`` that gives Shapley or Owen values, as
-        rows × groups × outputs, if the model's structure tells them without sampling."""
+        """Return a function for exact Shapley or Owen values, or None if they must be sampled.
+
+        It takes ``rows`` and ``donors``, and returns rows × groups × outputs.
+        """
         return None
 
     def terms(self, groups: Sequence[Array]) -> Array:
@@ -152,14 +180,14 @@ class Algorithm(ABC):
 
 
 def one_row_per_code(donor_codes: Array) -> Array:
-    """Return a row of each kind."""
+    """Return, for each code, one of the rows that have it."""
     rows = np.empty(donor_codes.max() + 1, dtype=np.int32)
     rows[donor_codes] = np.arange(len(donor_codes))
     return rows
 
 
 def tiles(n_groups: int, n_repeats: int, n_trials: int) -> Iterator[tuple[slice, slice]]:
-    """Cut groups × repeats into tiles of at most ``n_trials``."""
+    """Cut groups × repeats into tiles of at most ``n_trials``. A trial is one repeat of a group."""
     for groups in slices(n_groups, max(1, n_trials // n_repeats)):
         for repeats in slices(n_repeats, n_trials):
             yield groups, repeats

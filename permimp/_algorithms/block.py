@@ -12,8 +12,9 @@ from permimp._utils.arrays import Array, Outputs, slices
 class Block:
     """The model's outputs for some of the groups, repeats and rows that were asked for.
 
-    Each array in ``outputs`` has the shape (groups, repeats, rows, ...). With ``changed``, it has
-    one entry for each of those flat positions instead, and the others are as without a shuffle.
+    Each array in ``outputs`` has the shape (groups, repeats, rows, ...). A block may instead list
+    the flat positions that have ``changed``, and hold one output for each of them. All other
+    outputs are then the same as without a shuffle.
     """
 
     groups: Array
@@ -24,17 +25,17 @@ class Block:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        repeats, rows = self.repeats, self.rows
-        return len(self.groups), repeats.stop - repeats.start, rows.stop - rows.start
+        n_repeats = self.repeats.stop - self.repeats.start
+        n_rows = self.rows.stop - self.rows.start
+        return len(self.groups), n_repeats, n_rows
 
     def pieces(self, n_predictions: int) -> Iterator["Block"]:
         """Cut the groups into runs of about so many predictions, which fit in the cache."""
         if self.changed is not None:
             yield self
             return
-        for part in slices(
-            len(self.groups), max(1, n_predictions // (self.shape[1] * self.shape[2]))
-        ):
+        n_groups, n_repeats, n_rows = self.shape
+        for part in slices(n_groups, max(1, n_predictions // (n_repeats * n_rows))):
             outputs = {method: values[part] for method, values in self.outputs.items()}
             yield Block(self.groups[part], self.repeats, self.rows, outputs)
 
@@ -54,8 +55,9 @@ def assemble(
 ) -> Outputs:
     """Join blocks, as groups × repeats × rows. With ``fill``, they need not cover every group."""
     joined = {m: np.empty(shape + out.shape[1:], out.dtype) for m, out in unshuffled.items()}
-    for method, outputs in unshuffled.items() if fill else ():
-        joined[method][:] = outputs
+    if fill:
+        for method, outputs in unshuffled.items():
+            joined[method][:] = outputs
     for block in blocks:
         for method, outputs in unshuffled.items():
             values = block.dense(method, outputs)

@@ -10,11 +10,13 @@ from permimp._algorithms.block import Block
 from permimp._data import Move
 from permimp._utils.arrays import Array, Outputs
 from permimp._utils.errors import Declined
-from permimp._utils.rounding import agree, scale_of
+from permimp._utils.rounding import LAST_BITS, agree, scale_of
 
 _FLOAT32_TOLERANCE = 1e-4
 _FLOAT64_TOLERANCE = 1e-8
-MOST_DISORDER = 1e-3  # share of the pairs of rows
+_ORDERED_ROWS = 512  # whose pairs are compared
+FEW_ROWS = 256  # up to here, one pair of rows can move a rank metric by a part in 10,000
+MOST_DISORDER = 1e-3  # the share of the pairs of rows that we may order otherwise than the model
 
 # Tasks may be threads, and scikit-learn's checks of input swap the process's warning filters.
 MODEL_LOCK = threading.RLock()
@@ -36,17 +38,21 @@ class CheckedAlgorithm(Algorithm):
         compare_outputs(method, ours, theirs, rough)
 
     def _compare_order(self, ours: Array, theirs: Array, blurred: bool) -> None:
-        """Outputs can be so close that only the model's own rounding decides their order.
+        """Decline if many outputs are so close that the model's own rounding decides their order.
 
-        A ``blurred`` model uses BLAS, whose last bits depend on a row's place and mean nothing.
+        A ``blurred`` model uses BLAS, whose last bits depend on a row's place in the batch. So
+        differences in those bits are not counted.
         """
-        blur = 16 * np.finfo(theirs.dtype).eps * scale_of(theirs) if blurred else 0
-        last = (outputs.reshape(len(outputs), -1)[:512, -1] for outputs in (ours, theirs))
-        mine, its = (values[:, None] > values + blur for values in last)
-        if 2 * np.mean(mine != its) > MOST_DISORDER:
+        blur = LAST_BITS * np.finfo(theirs.dtype).eps * scale_of(theirs) if blurred else 0
+        ours = ours.reshape(len(ours), -1)[:_ORDERED_ROWS, -1]
+        theirs = theirs.reshape(len(theirs), -1)[:_ORDERED_ROWS, -1]
+        swapped = (ours[:, None] > ours + blur) != (theirs[:, None] > theirs + blur)
+        if 2 * np.mean(swapped) > MOST_DISORDER:
             self._decline_order()
 
     def _decline_order(self) -> None:
+        if self.request.table.n_rows <= FEW_ROWS:  # then the model orders all that nearly ties
+            return
         reason = "the order of the model's outputs rests on its own rounding"
         if not self.request.insisted:
             raise Declined(reason)
@@ -81,10 +87,15 @@ class CheckedAlgorithm(Algorithm):
 def moves_of(
     block: Block, groups: Sequence[Array], rows: Array, donors: Array, at: Array
 ) -> list[Move]:
-    """Spell out some of a block's outputs, given by flat position in ascending order."""
+    """Return the moves that give some of a block's outputs, one move for each group.
+
+    ``at`` holds the flat positions of those outputs, in ascending order.
+    """
     places = at if block.changed is None else block.changed[at]
-    k, repeat, row = np.unravel_index(places, block.shape)
-    group, repeat, row = block.groups[k], repeat + block.repeats.start, row + block.rows.start
-    runs = np.split(np.arange(len(at)), np.flatnonzero(np.diff(k)) + 1)
+    group, repeat, row = np.unravel_index(places, block.shape)
+    runs = np.split(np.arange(len(at)), np.flatnonzero(np.diff(group)) + 1)
+    group = block.groups[group]
+    repeat = repeat + block.repeats.start
+    row = row + block.rows.start
     given = donors[group % len(donors), repeat, row]
     return [Move(groups[group[run[0]]], rows[row[run]], given[run]) for run in runs]

@@ -13,7 +13,10 @@ Link: TypeAlias = Callable[[Array], Array]
 
 @dataclass(frozen=True)
 class Head:
-    """``margins`` tell, for the methods that jump, how far the raw sums are from a jump."""
+    """``links`` give each method's output from the raw sums.
+
+    A label changes in a jump. For such a method, ``margins`` tell how far the sums are from one.
+    """
 
     links: dict[str, Link]
     margins: dict[str, Link] = field(default_factory=dict)
@@ -58,6 +61,7 @@ def logistic(raw: Array) -> Array:
 
 
 def against_the_rest(raw: Array) -> Array:
+    """Give class probabilities, from the log-odds of each class against all the others."""
     if raw.shape[-1] == 1:
         return logistic(raw)
     scores = sigmoid(raw)
@@ -72,7 +76,8 @@ def lead(raw: Array) -> Array:
     """Return by how much the winner wins."""
     if raw.shape[-1] == 1:
         return np.abs(raw[..., 0])
-    first, second = raw[..., 0], np.full(raw.shape[:-1], -np.inf)
+    first = raw[..., 0]
+    second = np.full(raw.shape[:-1], -np.inf)
     for k in range(1, raw.shape[-1]):
         second = np.maximum(second, np.minimum(first, raw[..., k]))
         first = np.maximum(first, raw[..., k])
@@ -86,10 +91,13 @@ def regression_head(link: Link = identity) -> Head:
 def classification_head(classes: Any, probabilities: Link | None = logistic) -> Head:
     """For raw sums that are a decision function."""
     labels = np.asarray(classes)
-    links = {"predict": lambda raw: labels.take(winner(raw)), "decision_function": identity}
-    return Head(
-        links | ({"predict_proba": probabilities} if probabilities else {}), {"predict": lead}
-    )
+    links: dict[str, Link] = {
+        "predict": lambda raw: labels.take(winner(raw)),
+        "decision_function": identity,
+    }
+    if probabilities:
+        links["predict_proba"] = probabilities
+    return Head(links, margins={"predict": lead})
 
 
 def with_both_classes(link: Link) -> Link:

@@ -10,12 +10,21 @@ from permimp._algorithms.base import Hints
 from permimp._algorithms.block import Block, assemble
 from permimp._algorithms.checked import MOST_DISORDER, CheckedAlgorithm
 from permimp._algorithms.heads import Head, identity
-from permimp._data.probe import Probe, probes
+from permimp._data.probe import Probe, batches_of, probes
 from permimp._utils.arrays import Array, Outputs
 from permimp._utils.errors import Declined
+from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.rounding import scale_of
 
 RAW = "raw"
+
+_SUMS_AT_ONCE = 2**16  # that go through the head, so that the work stays in the cache
+_ROUGH = 1e-8  # a model that rounds by more than this share of its sums computes in float32
+_GRID_BITS = 38  # of a sum's 53, which are kept when it is snapped to the grid
+_NOISE_IN_GRID = 2.0**-10  # sums that are closer than this share of a step differ only by rounding
+_MOST_FALSE_TIES = MOST_DISORDER / 10  # the share of the pairs of rows that the grid may merge
+_AFFINE_TOLERANCE = 1e-10
+_AFFINE_ROWS = 8  # on which a link is tested
 
 
 class RawScoreAlgorithm(CheckedAlgorithm):
@@ -25,11 +34,18 @@ class RawScoreAlgorithm(CheckedAlgorithm):
     """
 
     hints = Hints(in_threads=True, grain=2**23)
-    _has_gaps = False  # some raw sums may be NaN, which leaves those outputs to the model
+    _has_gaps = False  # some outputs are left to the model: those that ``_is_gap`` marks
 
     @abstractmethod
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         """Yield blocks whose one output, ``RAW``, has a last axis for the raw sums."""
+
+    def _is_gap(self, raw: Array) -> Array:
+        return np.isnan(raw[..., 0])
+
+    def _usual_sums(self) -> Array:
+        """Return the unshuffled sums without the huge ones, which would make the grid coarse."""
+        return self._raw
 
     # From groups, rows, donors and coalitions to the Shapley values of the raw sums.
     shapley: Callable[..., Array] | None = None
@@ -38,18 +54,21 @@ class RawScoreAlgorithm(CheckedAlgorithm):
         self, method: str, groups: Sequence[Array], coalitions: list[list[int]]
     ) -> Callable[..., Array] | None:
         """The values of the raw sums carry over to outputs that are affine in them."""
-        link, shapley = self._head.links[method], self.shapley
+        link = self._head.links[method]
+        shapley = self.shapley
         if shapley is None or method in self._head.margins:
             return None
-        raw = self._raw[:8]
-        points = np.random.RandomState(0).randn(2, *raw.shape) * (1 + np.abs(raw))
+        raw = self._raw[:_AFFINE_ROWS]
+        first, second = np.random.RandomState(0).randn(2, *raw.shape) * (1 + np.abs(raw))
         with np.errstate(all="ignore"):
-            zero, first, second, both = map(link, (0 * raw, *points, points.sum(axis=0)))
-            if not np.allclose(first + second, both + zero, rtol=1e-10, atol=1e-10):
+            at_zero = link(0 * raw)
+            apart = link(first) + link(second)
+            together = link(first + second) + at_zero
+            if not np.allclose(apart, together, rtol=_AFFINE_TOLERANCE, atol=_AFFINE_TOLERANCE):
                 return None
 
         def explain(rows: Array, donors: Array) -> Array:
-            values = link(shapley(groups, rows, donors, coalitions)) - zero[0]
+            values = link(shapley(groups, rows, donors, coalitions)) - at_zero[0]
             return values.reshape(len(rows), len(groups), -1)
 
         return explain
@@ -59,57 +78,76 @@ class RawScoreAlgorithm(CheckedAlgorithm):
         head: Head,
         raw: Array,
         boundary_tolerance: float,
-        odd_rows: Sequence[int],
+        odd_rows: Sequence[int] = (),
         snap: bool = False,
     ) -> None:
-        """Take the unshuffled sums, and compare them and some shuffled ones with the model.
+        """Take the unshuffled sums, and compare some shuffled ones with the model.
 
-        Within ``boundary_tolerance`` of a jump, the model itself is asked. ``odd_rows`` join the
-        shuffled comparison. So does the row with the largest sums, which a shuffle may leave with
-        nothing but rounding. ``snap`` rounds the sums if some rows tie, to let rows that a shuffle
-        makes equal tie as well.
+        Parameters
+        ----------
+        boundary_tolerance : float
+            Where the sums are this close to a change of label, the model itself is asked.
+        odd_rows : sequence of int
+            Rows to compare besides those that hold each column's rare values.
+        snap : bool
+            True for sums whose last bits depend on the order of adding. If some rows tie, all
+            sums are then rounded to a fine grid, so that rows that a shuffle makes equal tie too.
         """
-        request, head = self.request, replace(head, links={"margin": identity} | head.links)
+        request = self.request
+        self._head = replace(head, links={"margin": identity} | head.links)
         for method in request.methods:
-            if method not in head.links:
+            if method not in self._head.links:
                 raise Declined(f"it does not know this model's {method}")
-        self._head, self._raw, self._grid = head, raw, 0.0
+        self._raw = raw
         self._boundary_tolerance = boundary_tolerance
-        if snap and head.margins and not self._has_gaps:  # the model's own outputs are on no grid
+        self._grid = 0.0
+        if snap and head.margins:
             self._choose_grid()
         sizes = np.nan_to_num(np.abs(raw).max(axis=1))
-        rough = boundary_tolerance > 1e-8 * sizes.max()
-        self.hints = replace(self.hints, rough=bool(rough))
-        self._check_shuffles(probes(request.table, [*odd_rows, int(sizes.argmax())]), rough, snap)
+        rough = bool(boundary_tolerance > _ROUGH * sizes.max())
+        self.hints = replace(self.hints, rough=rough, same_in_any_batch=not snap)
+
+        # Taking a term out of the largest sum loses the most digits, so that row is compared too.
+        samples = probes(request.table, [*odd_rows, int(sizes.argmax())])
+        for batch in batches_of(samples, items_per_chunk(raw[0].nbytes, Share.BATCH)):
+            self._check_shuffles(batch, blurred=snap)
         self._set_unshuffled(self._outputs(raw), self._unsure(raw))
 
-    def _check_shuffles(self, samples: list[Probe], rough: bool, blurred: bool) -> None:
-        request, width = self.request, self._raw.shape[1]
+    def _check_shuffles(self, samples: list[Probe], blurred: bool) -> None:
+        request = self.request
+        methods = list(request.methods)
         finest = request.model.finest_method()  # shows small faults that labels hide
-        methods = {*request.methods, *([finest] if finest in self._head.links else [])}
-        theirs = request.predict([move for probe in samples for move in probe.moves], [*methods])
-        self._examples = {method: outputs[:0] for method, outputs in theirs.items()}
-        parts = []
-        for groups, rows, donors in samples:
-            blocks = self._raw_blocks(groups, rows, donors[None, None])
-            sums = assemble(blocks, (len(groups), 1, len(rows)), {RAW: self._raw[rows]})
-            parts.append(sums[RAW].reshape(-1, width))
-        raw = np.concatenate(parts)
+        if finest in self._head.links and finest not in methods:
+            methods.append(finest)
+        theirs = request.predict([move for probe in samples for move in probe.moves], methods)
+        self._examples = {method: outputs[:0].copy() for method, outputs in theirs.items()}
+        raw = np.concatenate([self._raw_of(probe) for probe in samples])
         for method, outputs in theirs.items():
-            ours = self._link(method, raw)
+            ours = np.array(self._link(method, raw))  # a copy, since the link may return ``raw``
             for _, mask in self._unsure(raw, [method]):
                 ours[mask] = outputs[mask]
-            self._compare(method, ours, outputs, rough)
+            self._compare(method, ours, outputs, self.hints.rough)
             if request.ranked and method in request.methods and method not in self._head.margins:
                 self._compare_order(ours, outputs, blurred)
 
+    def _raw_of(self, probe: Probe) -> Array:
+        """Return our sums for the probe's moves, one below the other."""
+        groups, rows, donors = probe
+        blocks = self._raw_blocks(groups, rows, donors[None, None])
+        sums = assemble(blocks, (len(groups), 1, len(rows)), {RAW: self._raw[rows]})
+        return sums[RAW].reshape(-1, self._raw.shape[1])
+
     def _choose_grid(self) -> None:
-        grid = 2.0 ** (np.frexp(scale_of(self._raw))[1] - 38)
-        gaps = np.diff(np.sort(self._raw[:, 0]))
-        self._grid = grid if (gaps < grid).any() else 0.0
-        if self._grid and self.request.ranked:
-            merged = _tied_share(gaps < grid) - _tied_share(gaps < grid / 2**10)
-            if merged > MOST_DISORDER / 10:
+        sums = self._usual_sums()
+        exponent = np.frexp(scale_of(sums))[1]
+        step = 2.0 ** (exponent - _GRID_BITS)
+        spacing = np.diff(np.sort(sums[:, 0]))
+        if not (spacing < step).any():
+            return
+        self._grid = step
+        if self.request.ranked:
+            true_ties = _tied_share(spacing < step * _NOISE_IN_GRID)
+            if _tied_share(spacing < step) - true_ties > _MOST_FALSE_TIES:
                 self._decline_order()
 
     def _unsure(self, raw: Array, methods: Sequence[str] = ()) -> Iterator[tuple[str, Array]]:
@@ -117,23 +155,25 @@ class RawScoreAlgorithm(CheckedAlgorithm):
         for method in methods or self.request.methods:
             if method in self._head.margins and self._boundary_tolerance:
                 margins = self._head.margins[method](raw)
-                yield method, ~(margins >= self._boundary_tolerance + 2 * self._grid)  # or NaN
+                sure = margins >= self._boundary_tolerance + 2 * self._grid  # False for NaN
+                yield method, ~sure | self._is_gap(raw) if self._has_gaps else ~sure
             elif self._has_gaps:
-                yield method, np.isnan(raw[..., 0])
+                yield method, self._is_gap(raw)
 
     def _link(self, method: str, raw: Array) -> Array:
+        """Turn sums into one method's outputs, with the shape and dtype that the model gives."""
         example = self._examples[method]
         if method not in self._head.margins:
             if self._grid:
                 raw = np.rint(raw / self._grid) * self._grid
-            if example.dtype == np.float32:  # near 0 and 1, a probability must round as its own do
+            if example.dtype == np.float32:  # so that probabilities reach 0 and 1 where its own do
                 raw = raw.astype(np.float32)
         outputs = self._head.links[method](raw).reshape(raw.shape[:-1] + example.shape[1:])
         return outputs.astype(example.dtype, copy=False) if example.dtype.kind == "f" else outputs
 
     def _outputs(self, raw: Array) -> Outputs:
         outputs = {method: self._link(method, raw) for method in self.request.methods}
-        # A link may hand back the sums themselves, and some outputs are yet to be overwritten.
+        # A link may return the sums themselves, which filling the gaps must not overwrite.
         return {
             method: values.copy() if self._has_gaps and np.may_share_memory(values, raw) else values
             for method, values in outputs.items()
@@ -141,12 +181,13 @@ class RawScoreAlgorithm(CheckedAlgorithm):
 
     def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         for block in self._raw_blocks(groups, rows, donors):
-            for piece in block.pieces(2**16 // self._raw.shape[1]):
+            for piece in block.pieces(_SUMS_AT_ONCE // self._raw.shape[1]):
                 yield self._finish_block(piece, groups, rows, donors)
 
     def _finish_block(
         self, block: Block, groups: Sequence[Array], rows: Array, donors: Array
     ) -> Block:
+        """Turn a block of sums into one of outputs."""
         raw = block.outputs[RAW]
         finished = replace(block, outputs=self._outputs(raw))
         return self._ask_model(finished, self._unsure(raw), groups, rows, donors)

@@ -1,15 +1,19 @@
 """Small shuffles on which to compare a fast path with the model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from permimp._data.table import Move, Table
-from permimp._utils.arrays import Array
+from permimp._utils.arrays import Array, slices
+
+_ORDINARY_ROWS = 32
 
 
 class Probe(NamedTuple):
+    """Each group in turn takes its values in ``rows`` from ``donors``."""
+
     groups: list[Array]
     rows: Array
     donors: Array
@@ -20,17 +24,39 @@ class Probe(NamedTuple):
 
 
 def probes(table: Table, extra_rows: Sequence[int] = ()) -> list[Probe]:
-    """Return one probe for mixed-up columns, and one for misread values.
+    """Return one probe for columns that are mixed up, and one for values that are misread."""
+    odd_rows = np.union1d(table.odd_rows, extra_rows).astype(int)
+    if not len(odd_rows):
+        return [_probe_of_columns(table)]
+    return [_probe_of_columns(table), _probe_of_values(table, odd_rows)]
 
-    The first tells any two columns apart, by the bits of their positions. In the second, each odd
-    value is once kept, once replaced by an ordinary one, and once given to an ordinary row.
+
+def _probe_of_columns(table: Table) -> Probe:
+    """Number the columns from 1, and move those whose number has a bit set, for each bit.
+
+    So for any two columns, some group has the one without the other.
     """
-    rows = np.linspace(0, table.n_rows - 1, min(table.n_rows, 32)).astype(int)
+    rows = np.linspace(0, table.n_rows - 1, min(table.n_rows, _ORDINARY_ROWS)).astype(int)
     numbers = np.arange(1, table.n_columns + 1)
-    bits = [np.flatnonzero(numbers >> bit & 1) for bit in range(int(numbers[-1]).bit_length())]
-    odd = np.union1d(table.odd_rows, extra_rows).astype(int)
-    partners = (odd + table.n_rows // 2) % table.n_rows
-    halves = [np.flatnonzero(numbers & 1 == side) for side in (1, 0)[: table.n_columns]]
-    by_column = Probe(bits, rows, np.roll(rows, len(rows) // 2))
-    by_value = Probe(halves, np.append(odd, partners), np.append(partners, odd))
-    return [by_column, by_value] if len(odd) else [by_column]
+    groups = [np.flatnonzero(numbers >> bit & 1) for bit in range(table.n_columns.bit_length())]
+    return Probe(groups, rows, np.roll(rows, len(rows) // 2))
+
+
+def _probe_of_values(table: Table, odd_rows: Array) -> Probe:
+    """Swap every other column between each odd row and an ordinary one.
+
+    So each odd value is once kept, once replaced, and once given to an ordinary row.
+    """
+    partners = (odd_rows + table.n_rows // 2) % table.n_rows
+    halves = [np.arange(first, table.n_columns, 2) for first in range(min(2, table.n_columns))]
+    return Probe(halves, np.append(odd_rows, partners), np.append(partners, odd_rows))
+
+
+def batches_of(samples: list[Probe], most_outputs: int) -> Iterator[list[Probe]]:
+    """Yield all the probes together, or in pieces if they have too many outputs."""
+    if sum(len(probe.groups) * len(probe.rows) for probe in samples) <= most_outputs:
+        yield samples
+        return
+    for groups, rows, donors in samples:
+        for part in slices(len(rows), max(1, most_outputs // len(groups))):
+            yield [Probe(groups, rows[part], donors[part])]

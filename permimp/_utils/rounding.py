@@ -4,24 +4,34 @@ import numpy as np
 
 from permimp._utils.arrays import Array, slices
 
+LAST_BITS = 16  # rounding errors, by which one sum may differ when it is added in another order
+
+_FLOAT32_NOISE = 1e-4  # of the spread of the outputs
+_OUTLIER_RATIO = 256  # a size that is so many times the usual one sets no tolerance
+_ROWS_AT_ONCE = 2**16  # since a comparison makes several copies
+
 
 def agree(ours: Array, theirs: Array, tolerance: float, scale: float | None = None) -> bool:
     """Compare outputs, allowing ``tolerance`` relative to each and to the ``scale`` of them all."""
     if ours.shape != theirs.shape:
         return False
-    if (same := bool(np.all(ours == theirs))) or theirs.dtype.kind != "f":
-        return same
+    if np.all(ours == theirs):
+        return True
+    if theirs.dtype.kind != "f":
+        return False
     scale = scale_of(theirs) if scale is None else scale
-    parts = slices(len(ours), 2**16)  # the comparison makes several copies
-    return all(np.allclose(ours[k], theirs[k], tolerance, tolerance * scale, True) for k in parts)
+    return all(
+        np.allclose(ours[k], theirs[k], rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+        for k in slices(len(ours), _ROWS_AT_ONCE)
+    )
 
 
 def precision_of(outputs: Array) -> float:
     """Return the relative rounding error of outputs, which may be float32 in a wider dtype."""
     if outputs.dtype == np.float64:
         with np.errstate(over="ignore"):
-            narrow = np.array_equal(outputs.astype(np.float32), outputs, equal_nan=True)
-        if narrow and (outputs != np.rint(outputs)).any():
+            fit_float32 = np.array_equal(outputs.astype(np.float32), outputs, equal_nan=True)
+        if fit_float32 and (outputs != np.rint(outputs)).any():
             return float(np.finfo(np.float32).eps)
     return float(np.finfo(outputs.dtype).eps)
 
@@ -31,9 +41,19 @@ def noise_of(outputs: Array) -> float:
 
     The second term is for a model that computes in float32 and then goes on in float64.
     """
-    finite = np.where(np.isfinite(outputs), outputs, 0)
-    variation = scale_of(finite - np.median(finite, axis=0))
-    return 16 * precision_of(outputs) * scale_of(outputs) + 1e-5 * variation
+    last_bits = LAST_BITS * precision_of(outputs) * scale_of(outputs)
+    return last_bits + _FLOAT32_NOISE * _spread_of(outputs)
+
+
+def _spread_of(outputs: Array) -> float:
+    """Return how far the outputs lie from their middle, without being led by a few huge ones.
+
+    Copies of one row may differ by rounding, which must not pass for the usual distance.
+    """
+    finite = np.where(np.isfinite(outputs), outputs, 0).reshape(len(outputs), -1)
+    distances = np.unique(np.abs(finite - np.median(finite, axis=0)).max(axis=1))
+    usual = distances[min(len(distances) // 2 + 1, len(distances) - 1)]  # just above the median
+    return min(float(distances[-1]), _OUTLIER_RATIO * float(usual))
 
 
 def scale_of(outputs: Array) -> float:
@@ -46,4 +66,4 @@ def scale_of(outputs: Array) -> float:
     if not len(sizes):
         return 0.0
     tenth = len(sizes) // 10
-    return min(float(sizes.max()), 256 * float(np.partition(sizes, tenth)[tenth]))
+    return min(float(sizes.max()), _OUTLIER_RATIO * float(np.partition(sizes, tenth)[tenth]))

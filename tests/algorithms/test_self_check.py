@@ -36,7 +36,7 @@ def test_a_misreading_of_one_ordinary_row_is_caught(model, piped):
     )
 
 
-def test_a_misreading_of_an_extreme_value_in_other_company_is_caught():
+def test_a_misreading_of_an_extreme_value_in_another_row_is_caught():
     X, y = make_data(n=1000)
     model, top = Ridge().fit(X, y), X[X[:, 2].argmax()].copy()
     usual = model.predict
@@ -71,7 +71,7 @@ def test_odd_rows_hold_the_rarest_label(frame):
 
 @pytest.mark.parametrize("scoring", ["roc_auc", "neg_log_loss", "accuracy"])
 @pytest.mark.parametrize("model", [LogisticRegression(), MLPClassifier(5, "tanh", random_state=0)])
-def test_a_huge_code_for_gaps_does_not_swamp_the_other_terms(model, scoring):
+def test_a_huge_code_for_gaps_keeps_the_digits_of_the_other_terms(model, scoring):
     X, y = make_data("binary", n=1000)
     model.fit(X, y)
     X[3:28, 0] = X[9, 1] = 1e20

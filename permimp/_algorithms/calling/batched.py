@@ -1,4 +1,10 @@
-"""Many shuffles in one call, for any model that treats each row on its own."""
+"""Many shuffles in one call, for any model that treats each row on its own.
+
+Most of a small call's time goes to checking its input, so stacking the shuffles saves that.
+
+A column with few values needs even less. A flag that is 0 in row 7 can only stay 0 or become 1,
+so all the repeats need one prediction for that row. With 10 repeats, that gains several times more.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,6 +21,15 @@ from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.rounding import noise_of
 
 _LARGE_TABLE = 2**21  # bytes; from here on, copying the rows can cost as much as the model
+_INDEX_BYTES = 64  # for the positions and codes that go with one prediction
+_SAMPLED_ROWS = 256  # on which a group's values are counted
+_MOST_COUNTED_REPEATS = 32
+# Repeated values are looked for if that leaves less than this share of the predictions.
+_MOST_LEFT = 0.75
+_MOST_LEFT_OF_LARGE_TABLE = 0.25
+# Comparing the values of one column costs about as much as this many calls of a cheap model.
+_CALLS_PER_COLUMN = 8
+_FEW_COLUMNS = 12  # a group of up to so many is compared all the same
 
 
 class Batched(Algorithm):
@@ -25,45 +40,49 @@ class Batched(Algorithm):
     def __init__(self, brute: Brute) -> None:
         super().__init__(brute.request)
         brute.check_rows_stand_alone()
-        self._brute, self.unshuffled = brute, brute.unshuffled
+        self._brute = brute
+        self.unshuffled = brute.unshuffled
         table = self.request.table
-        self._large = table.n_rows * table.row_bytes > _LARGE_TABLE
+        self._is_large = table.n_rows * table.row_bytes > _LARGE_TABLE
 
     def with_extra_donors(self, extra: Table) -> "Batched":
         return Batched(self._brute.with_extra_donors(extra))
 
+    def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        repetitive = np.array([self._is_repetitive(group, donors.shape[1]) for group in groups])
+        predict_all = self._brute.blocks if self._is_large else self._stacked
+        for chosen, predict in ((repetitive, self._distinct), (~repetitive, predict_all)):
+            positions = np.flatnonzero(chosen)
+            if not len(positions):
+                continue
+            picked = [groups[position] for position in positions.tolist()]
+            for found in predict(picked, rows, donors_of(donors, positions)):
+                block = replace(found, groups=positions[found.groups])
+                self._remove_batch_noise(block, groups, rows, donors)
+                yield block
+
     @cached_property
     def _sample(self) -> Table:
         table = self.request.table
-        return table.take(np.arange(0, table.n_rows, 1 + table.n_rows // 256))
-
-    @cached_property
-    def _noise(self) -> dict[str, float]:
-        floats = {m: outputs for m, outputs in self.unshuffled.items() if outputs.dtype.kind == "f"}
-        return {method: noise_of(outputs) for method, outputs in floats.items()}
+        return table.take(np.arange(0, table.n_rows, 1 + table.n_rows // _SAMPLED_ROWS))
 
     def _is_repetitive(self, columns: Array, n_repeats: int) -> bool:
         """Tell whether enough rows are unchanged or repeated to be worth finding."""
+        if len(columns) > max(_FEW_COLUMNS, n_repeats // _CALLS_PER_COLUMN):
+            return False
         if self.request.table.is_sparse:
             return True
         shares = np.bincount(self._sample.codes(columns)) / self._sample.n_rows
-        draws = min(n_repeats, 32)
-        needed = np.sum((1 - shares) * (1 - (1 - shares) ** draws)) / draws
-        return bool(needed < (0.25 if self._large else 0.75))
-
-    def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
-        repetitive = np.array([self._is_repetitive(group, donors.shape[1]) for group in groups])
-        varied = self._brute.blocks if self._large else self._stacked
-        for chosen, route in ((repetitive, self._distinct), (~repetitive, varied)):
-            if len(positions := np.flatnonzero(chosen)):
-                picked = [groups[position] for position in positions.tolist()]
-                for block in route(picked, rows, donors_of(donors, positions)):
-                    yield self._settle(
-                        replace(block, groups=positions[block.groups]), groups, rows, donors
-                    )
+        n_draws = min(n_repeats, _MOST_COUNTED_REPEATS)
+        # A row needs a prediction for each value that is not its own, and is drawn at least once.
+        is_drawn = 1 - (1 - shares) ** n_draws
+        left = np.sum((1 - shares) * is_drawn) / n_draws
+        return bool(left < (_MOST_LEFT_OF_LARGE_TABLE if self._is_large else _MOST_LEFT))
 
     def _tiles(self, n_groups: int, donors: Array) -> Iterator[tuple[Array, slice, Array]]:
-        n_trials = items_per_chunk(donors.shape[2] * (64 + self.output_bytes), Share.BUFFER)
+        """Yield the groups, the repeats and the donors of each block."""
+        trial_bytes = donors.shape[2] * (_INDEX_BYTES + self.output_bytes)
+        n_trials = items_per_chunk(trial_bytes, Share.BLOCK)
         for part, repeats in tiles(n_groups, donors.shape[1], n_trials):
             drawn = donors_of(donors, part)[:, repeats]
             positions = np.arange(part.start, part.stop)
@@ -73,7 +92,8 @@ class Batched(Algorithm):
         for positions, repeats, drawn in self._tiles(len(groups), donors):
             tiled = np.tile(rows, drawn.shape[1])
             moves = [
-                Move(groups[g], tiled, d.ravel()) for g, d in zip(positions, drawn, strict=True)
+                Move(groups[group], tiled, given.ravel())
+                for group, given in zip(positions, drawn, strict=True)
             ]
             outputs = {
                 method: flat.reshape(drawn.shape + flat.shape[1:])
@@ -83,12 +103,16 @@ class Batched(Algorithm):
 
     def _distinct(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         """Predict only the rows that changed, and each pair of row and value once."""
-        coded, codes = -1, np.arange(0)
+        coded_group = -1
         for positions, repeats, drawn in self._tiles(len(groups), donors):
-            moves, places, answers, n_asked = [], [], [], 0
+            moves = []
+            places = []  # in the block, of the outputs that changed
+            answers = []  # for each of them, its place among the predictions
+            n_asked = 0
             for k, group in enumerate(positions):
-                if group != coded:
-                    coded, codes = group, self.request.table.codes(groups[group])
+                if group != coded_group:  # a group with many repeats spans several blocks
+                    codes = self.request.table.codes(groups[group])
+                    coded_group = group
                 given = codes.take(drawn[k])
                 changed = np.flatnonzero(given != codes[rows])
                 repeat, row = np.divmod(changed, len(rows))
@@ -98,34 +122,48 @@ class Batched(Algorithm):
                 places.append(changed + k * given.size)
                 answers.append(answer + n_asked)
                 n_asked += len(first)
-            asked = self.request.predict(moves) if n_asked else self.unshuffled
+            predictions = self.request.predict(moves) if n_asked else self.unshuffled
             answer = np.concatenate(answers)
-            outputs = {method: flat[answer] for method, flat in asked.items()}
+            outputs = {method: flat[answer] for method, flat in predictions.items()}
             yield Block(positions, repeats, slice(0, len(rows)), outputs, np.concatenate(places))
 
-    def _settle(self, block: Block, groups: Sequence[Array], rows: Array, donors: Array) -> Block:
-        """Restore the outputs of groups that changed them only as a new batch size rounds them.
+    @cached_property
+    def _noise(self) -> dict[str, float]:
+        floats = {m: outputs for m, outputs in self.unshuffled.items() if outputs.dtype.kind == "f"}
+        return {method: noise_of(outputs) for method, outputs in floats.items()}
 
-        Small changes may be real, so the repeat with the largest is predicted as "brute" does it.
+    def _remove_batch_noise(
+        self, block: Block, groups: Sequence[Array], rows: Array, donors: Array
+    ) -> None:
+        """Give a group that the model ignores exactly the unshuffled outputs.
+
+        A larger batch may round the outputs differently, which would look like a tiny importance.
+        But a tiny change can also be real. So the repeat with the largest change is predicted
+        again as "brute" does it, and the change is undone only if that shows none.
         """
-        per_group = block.shape[1] * block.shape[2]
         for method, noise in self._noise.items():
-            outputs, own = block.outputs[method], self.unshuffled[method][rows]
+            own = self.unshuffled[method][rows]
             for k, group in enumerate(block.groups):
-                if block.changed is None:
-                    shuffled, unshuffled, places = outputs[k], own, None
-                else:
-                    part = slice(*block.changed.searchsorted([k * per_group, (k + 1) * per_group]))
-                    places = block.changed[part] % per_group
-                    shuffled, unshuffled = outputs[part], own[places % len(rows)]
-                gaps = np.abs(shuffled - unshuffled)
-                if not 0 < gaps.max(initial=0) <= noise:
+                shuffled, places = _outputs_of_group(block, method, k)
+                unshuffled = own if places is None else own[places % len(rows)]
+                changes = np.abs(shuffled - unshuffled)
+                if not 0 < changes.max(initial=0) <= noise:
                     continue
-                first = np.unravel_index(gaps.argmax(), gaps.shape)[0]
-                repeat = block.repeats.start + (
-                    first if places is None else places[first] // len(rows)
-                )
-                drawn = donors[group % len(donors), repeat]
+                largest = np.unravel_index(changes.argmax(), changes.shape)[0]
+                repeat = largest if places is None else places[largest] // len(rows)
+                drawn = donors[group % len(donors), block.repeats.start + repeat]
                 if self._brute.is_unchanged(method, groups[group], rows, drawn):
                     shuffled[:] = unshuffled
-        return block
+
+
+def _outputs_of_group(block: Block, method: str, k: int) -> tuple[Array, Array | None]:
+    """Return a view of the outputs of a block's group k.
+
+    If the block holds only what changed, also return their flat positions in repeats × rows.
+    """
+    outputs = block.outputs[method]
+    if block.changed is None:
+        return outputs[k], None
+    size = block.shape[1] * block.shape[2]
+    start, stop = block.changed.searchsorted([k * size, (k + 1) * size])
+    return outputs[start:stop], block.changed[start:stop] % size

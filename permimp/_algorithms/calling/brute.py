@@ -12,10 +12,11 @@ from permimp._data import Mixer, Table
 from permimp._utils.arrays import Array, Outputs
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, items_per_chunk
-from permimp._utils.rounding import agree, noise_of, precision_of
+from permimp._utils.rounding import LAST_BITS, agree, noise_of, precision_of
 from permimp._utils.workers import stop_if_cancelled
 
 _PROBED_ROWS = 128
+_LEAST_TOLERANCE = 1e-10
 _REASONS = {
     "noise": "the model gives different outputs for the same input",
     "mixing": "the model's output for a row depends on the other rows",
@@ -32,7 +33,7 @@ class Brute(Algorithm):
             method: partial(self._call, method) for method in request.methods
         }
         self._calls |= request.opaque
-        self._recycle = True
+        self._reuses_input = True
         self.unshuffled = self.baseline(np.arange(request.table.n_rows))
         self.mismatch = self._find_mismatch()
 
@@ -66,7 +67,8 @@ class Brute(Algorithm):
         return np.array_equal(before, after)
 
     def _trials(self, groups: Sequence[Array], rows: Array, donors: Array) -> Outputs:
-        if self._recycle:
+        """Predict each group's repeats, in one reused copy of X unless the model writes to it."""
+        if self._reuses_input:
             mixer = self.request.table.mixer(rows)
             try:
                 outputs = self._call_each(mixer, groups, donors)
@@ -76,7 +78,7 @@ class Brute(Algorithm):
             else:
                 if mixer.is_intact():
                     return outputs
-            self._recycle = False  # the model writes to its input, so it gets fresh copies
+            self._reuses_input = False
         return self._call_each(Mixer(self.request.table, rows), groups, donors)
 
     def _call_each(self, mixer: Mixer, groups: Sequence[Array], donors: Array) -> Outputs:
@@ -96,6 +98,7 @@ class Brute(Algorithm):
         }
 
     def _find_mismatch(self) -> str | None:
+        """Tell why the model is not a function of each row alone, or None if it is one."""
         if not self.request.opaque and self._treats_rows_alone():
             return None
         again = self.baseline(np.arange(self.request.table.n_rows))
@@ -104,29 +107,35 @@ class Brute(Algorithm):
         return None if self.request.opaque else "mixing"
 
     def _treats_rows_alone(self) -> bool:
-        """Predict some rows in other company: reordered, repeated, and with their likes only."""
-        model, table = self.request.model, self.request.table
+        """Check that a row's prediction does not depend on the other rows in the batch.
+
+        Some rows are predicted again, repeated and in another order. That hardly changes a
+        batch's mean, so those with the lowest and the highest outputs are also predicted apart.
+        """
+        model = self.request.model
+        table = self.request.table
         count = min(table.n_rows, _PROBED_ROWS)
         rows = np.random.RandomState(0).randint(table.n_rows, size=count + 1)
+        n_extreme = 2 + count // 8
         try:
             seen = {m: model.call(m, table.rows(rows)) for m in self.request.methods}
             if not all(_same(seen[m], self.unshuffled[m][rows]) for m in seen):
                 return False
             method = model.finest_method() or self.request.methods[0]
             outputs = seen[method] if method in seen else model.call(method, table.rows(rows))
-            ranked = np.argsort(outputs.reshape(len(rows), -1)[:, 0], kind="stable")
+            order = np.argsort(outputs.reshape(len(rows), -1)[:, 0], kind="stable")
             return all(
-                _same(model.call(method, table.rows(rows[likes])), outputs[likes], outputs)
-                for likes in (ranked[: 2 + count // 8], ranked[-2 - count // 8 :])
+                _same(model.call(method, table.rows(rows[ends])), outputs[ends], among=outputs)
+                for ends in (order[:n_extreme], order[-n_extreme:])
             )
-        except Exception:  # it takes all the rows, but not these
+        except Exception:  # the model takes the whole table, but not a part of it
             return False
 
 
 def _same(ours: Array, theirs: Array, among: Array | None = None) -> bool:
-    """Allow for rounding, at the scale of the outputs that ``theirs`` are ``among``."""
+    """Compare outputs up to rounding. If ``theirs`` are few, ``among`` gives their scale."""
     if ours.shape != theirs.shape or theirs.dtype.kind != "f" or np.array_equal(ours, theirs):
         return agree(ours, theirs, 0)
     among = theirs if among is None else among
-    relative = max(16 * precision_of(among), 1e-10)
-    return np.allclose(ours, theirs, relative, noise_of(among), equal_nan=True)
+    relative = max(LAST_BITS * precision_of(among), _LEAST_TOLERANCE)
+    return np.allclose(ours, theirs, rtol=relative, atol=noise_of(among), equal_nan=True)

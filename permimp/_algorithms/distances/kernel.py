@@ -8,58 +8,96 @@ import numpy as np
 
 from permimp._algorithms import heads
 from permimp._algorithms.base import Algorithm, OutputRequest, Unknown
-from permimp._algorithms.distances.radial import Radial
+from permimp._algorithms.distances.radial import Machine, Radial
 from permimp._algorithms.linear.first_layer import Layer, Network
-from permimp._algorithms.numeric_input import dense, rounding_of
+from permimp._algorithms.numeric_input import (
+    check_room_for_model,
+    check_room_for_sums,
+    dense,
+    rounding_of,
+)
 from permimp._models.kinds import prediction_kind
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
 
 _CLASSIFIERS = ("sklearn.SVC", "sklearn.NuSVC")
-_MOST_CLASSES = 40  # our work grows with the pairs of classes
 _REGRESSORS = ("sklearn.SVR", "sklearn.NuSVR")
+_KERNELS = ("linear", "poly", "polynomial", "rbf", "sigmoid")
+_MOST_CLASSES = 40  # our work grows with the pairs of classes
 
 
 def kernel(request: OutputRequest) -> Algorithm:
-    model, head = request.model.core, heads.regression_head()
-    if prediction_kind(model) == "sklearn.KernelRidge":
-        vectors, gamma = dense(model.X_fit_), model.gamma
-        gamma = 1 / vectors.shape[1] if gamma is None else gamma
-        duals, intercept = model.dual_coef_.reshape(len(vectors), -1), 0.0
-    elif prediction_kind(model) in _CLASSIFIERS + _REGRESSORS:
-        vectors, gamma = dense(model.support_vectors_), model._gamma  # what "scale" came to
-        duals, intercept = dense(model.dual_coef_).T, model.intercept_
-        if prediction_kind(model) in _CLASSIFIERS and len(model.classes_) == 2:
-            head = heads.classification_head(model.classes_, None)
-        elif prediction_kind(model) in _CLASSIFIERS:
-            if len(model.classes_) > _MOST_CLASSES and not request.insisted:
-                raise Declined(f"with over {_MOST_CLASSES} classes, the model itself is faster")
-            duals, head = _one_against_one(model, duals)
-    else:
+    model = request.model.core
+    kind = prediction_kind(model)
+    if kind not in ("sklearn.KernelRidge", *_CLASSIFIERS, *_REGRESSORS):
         raise Unknown("the model is not one of scikit-learn's kernel machines")
-
-    if model.kernel == "rbf":
-        return Radial(request, vectors, gamma, duals, intercept, head)
-    rounding, vectors = rounding_of(vectors), vectors.astype(float)
-    activate = _activation(model)
-
-    def rest(hidden: Array) -> Array:
-        return activate(hidden) @ duals + intercept
-
-    if model.kernel == "linear":
-        weights = vectors.T @ duals
-        network = Network(weights, np.asarray(intercept), heads.identity, head, rounding)
-    else:
-        network = Network(gamma * vectors.T.copy(), np.asarray(model.coef0), rest, head, rounding)
-    return Layer(request, "kernel", network)
-
-
-def _activation(model: Any) -> Callable[[Array], Array]:
-    if model.kernel in ("poly", "polynomial"):
-        return lambda hidden: _power(hidden, model.degree)
-    if model.kernel not in ("sigmoid", "linear"):
+    if model.kernel not in _KERNELS:
         raise Declined(f"it does not know kernel={model.kernel!r}")
-    return lambda hidden: np.tanh(hidden, out=hidden)
+    machine = _read_ridge(model) if kind == "sklearn.KernelRidge" else _read_svm(request, kind)
+    check_room_for_sums(request.table, machine.duals.shape[1])
+    if model.kernel != "linear":
+        check_room_for_model(machine.vectors.size + machine.duals.size)
+    if model.kernel == "rbf":
+        return Radial(request, machine)
+    return Layer(request, "kernel", _as_network(model, machine))
+
+
+def _read_ridge(model: Any) -> Machine:
+    vectors = dense(model.X_fit_)
+    return Machine(
+        vectors=vectors,
+        gamma=1 / vectors.shape[1] if model.gamma is None else model.gamma,
+        duals=model.dual_coef_.reshape(len(vectors), -1),
+        intercept=np.zeros(1),
+        head=heads.regression_head(),
+    )
+
+
+def _read_svm(request: OutputRequest, kind: str) -> Machine:
+    model = request.model.core
+    duals = dense(model.dual_coef_).T
+    if kind in _REGRESSORS:
+        head = heads.regression_head()
+    elif len(model.classes_) == 2:
+        head = heads.classification_head(model.classes_, probabilities=None)
+    else:
+        if len(model.classes_) > _MOST_CLASSES and not request.insisted:
+            raise Declined(f"with over {_MOST_CLASSES} classes, the model itself is faster")
+        duals = _duals_of_pairs(model, duals)
+        head = _one_against_one(model)
+    return Machine(
+        vectors=dense(model.support_vectors_),
+        gamma=model._gamma,  # what "scale" or "auto" came to
+        duals=duals,
+        intercept=model.intercept_,
+        head=head,
+    )
+
+
+def _as_network(model: Any, machine: Machine) -> Network:
+    if model.kernel == "linear":  # the sums are linear in X too, so no hidden layer is needed
+        weights = machine.vectors.T @ machine.duals.astype(float)
+        bias = machine.intercept
+        rest: Callable[[Array], Array] = heads.identity
+    else:
+        weights = np.multiply(machine.vectors.T, machine.gamma, dtype=float, order="C")
+        bias = np.asarray(model.coef0)
+
+        def rest(hidden: Array) -> Array:
+            if model.kernel == "sigmoid":
+                values = np.tanh(hidden, out=hidden)
+            else:
+                values = _power(hidden, model.degree)
+            return values @ machine.duals + machine.intercept
+
+    return Network(
+        weights=weights,
+        bias=bias,
+        rest=rest,
+        head=machine.head,
+        rounding=rounding_of(machine.vectors),
+        widest=max(weights.shape[1], machine.duals.shape[1]),
+    )
 
 
 def _power(base: Array, degree: float) -> Array:
@@ -69,30 +107,51 @@ def _power(base: Array, degree: float) -> Array:
     return _power(base, degree - 1) * base
 
 
-def _one_against_one(model: Any, duals: Array) -> tuple[Array, heads.Head]:
-    """Return one column of dual coefficients for each pair of classes, and the vote on them."""
+def _duals_of_pairs(model: Any, duals: Array) -> Array:
+    """Return one column of dual coefficients for each pair of classes."""
     n_classes = len(model.classes_)
-    owner = np.repeat(np.arange(n_classes), model.n_support_)
     pairs = list(combinations(range(n_classes), 2))
-    columns = [duals[:, j - 1] * (owner == i) + duals[:, i] * (owner == j) for i, j in pairs]
-    first, second = (np.eye(n_classes)[list(side)] for side in zip(*pairs, strict=True))
+    check_room_for_model(len(duals) * len(pairs))
+    class_of = np.repeat(np.arange(n_classes), model.n_support_)
+    by_pair = np.zeros((len(duals), len(pairs)))
+    for pair, (i, j) in enumerate(pairs):
+        # A vector has a coefficient against each class but its own.
+        by_pair[class_of == i, pair] = duals[class_of == i, j - 1]
+        by_pair[class_of == j, pair] = duals[class_of == j, i]
+    return by_pair
+
+
+def _one_against_one(model: Any) -> heads.Head:
+    """Each pair of classes has a sum, which votes for the first of them if it is above 0."""
+    n_classes = len(model.classes_)
+    pairs = np.array(list(combinations(range(n_classes), 2)))
+    first = np.eye(n_classes)[pairs[:, 0]]
+    second = np.eye(n_classes)[pairs[:, 1]]
 
     def votes(raw: Array) -> Array:
         return (raw > 0) @ first + (raw <= 0) @ second
 
     def decision(raw: Array) -> Array:
+        """As in scikit-learn, the confidence adds under a third of a vote, to break ties."""
         confidence = raw @ (first - second)
         return votes(raw) + confidence / (3 * (np.abs(confidence) + 1))
+
+    def predict(raw: Array) -> Array:
+        scores = decision(raw) if model.break_ties else votes(raw)
+        return model.classes_[scores.argmax(axis=-1)]
 
     def margin(raw: Array) -> Array:
         nearest = np.abs(raw).min(axis=-1)
         return np.minimum(nearest, heads.lead(decision(raw))) if model.break_ties else nearest
 
-    ballot = decision if model.break_ties else votes
-    links = {"predict": lambda raw: model.classes_[ballot(raw).argmax(axis=-1)]}
     if model.decision_function_shape == "ovo":
-        head = heads.Head(links | {"decision_function": heads.identity}, {"predict": margin})
-    else:
-        margins: dict[str, heads.Link] = {"predict": margin, "decision_function": margin}
-        head = heads.Head(links | {"decision_function": decision}, margins)
-    return np.column_stack(columns), head
+        return heads.Head(
+            links={"predict": predict, "decision_function": heads.identity},
+            margins={"predict": margin},
+        )
+    if model.decision_function_shape == "ovr":
+        return heads.Head(
+            links={"predict": predict, "decision_function": decision},
+            margins={"predict": margin, "decision_function": margin},
+        )
+    raise Declined(f"it does not know decision_function_shape={model.decision_function_shape!r}")

@@ -1,6 +1,12 @@
-"""RBF kernels: each value is a product, of one factor from the row and one from its donor."""
+"""RBF kernels: each value is a product, of one factor from the row and one from its donor.
+
+With two columns, exp(-d₁² - d₂²) is exp(-d₁²) · exp(-d₂²). If the second is shuffled, the first
+factor belongs to the row and the second to its donor. So a group costs two exponentials for each
+row and support vector, however many repeats there are.
+"""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -8,7 +14,7 @@ import numpy as np
 from permimp._algorithms.base import Hints, OutputRequest, donors_of, tiles
 from permimp._algorithms.block import Block
 from permimp._algorithms.heads import Head
-from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of
+from permimp._algorithms.numeric_input import LONG_SUM_ERROR, dense, finite_numbers, rounding_of
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._data import Table
 from permimp._utils.arrays import Array, slices
@@ -16,41 +22,47 @@ from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, items_per_chunk
 
 _CACHE_BYTES = 2**19  # of kernel values at a time
+_LEAST_AT_ONCE = 16  # rows or vectors, even if their kernel values do not fit in the cache
 _OUT_OF_REACH = 30  # exp(-30 ** 2) is 0 in float64
 _MOST_SQUARE = 1e6  # of a vector's length; the exponents are differences of such squares
 
 
-class Radial(RawScoreAlgorithm):
-    """``raw = exp(-gamma * squared distances to the vectors) @ duals + intercept``.
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """``raw = kernel(x, vectors) @ duals + intercept``."""
 
-    A group costs two exponentials per row and vector, however many repeats there are.
-    """
+    vectors: Array
+    gamma: float
+    duals: Array  # vectors × sums
+    intercept: Array
+    head: Head
+
+
+class Radial(RawScoreAlgorithm):
+    """For the kernel ``exp(-gamma * squared distance)``. Points are scaled to make gamma 1."""
 
     name = "kernel"
     hints = Hints(grain=2**12)  # no threads: its many short NumPy calls would wait for the GIL
 
-    def __init__(
-        self,
-        request: OutputRequest,
-        vectors: Array,
-        gamma: float,
-        duals: Array,
-        intercept: Array | float,
-        head: Head,
-    ) -> None:
+    def __init__(self, request: OutputRequest, machine: Machine) -> None:
         super().__init__(request)
-        self._centre = vectors.mean(axis=0, dtype=float)  # keeps the expanded squares small
-        self._scale = np.sqrt(gamma)
-        self._vectors = (vectors - self._centre) * self._scale
-        if np.square(self._vectors).sum(axis=1).max() > _MOST_SQUARE:
+        self._centre = machine.vectors.mean(axis=0, dtype=float)  # keeps the squares small
+        self._scale = np.sqrt(machine.gamma)
+        self._vectors = machine.vectors - self._centre
+        self._vectors *= self._scale
+        if _squares(self._vectors).max() > _MOST_SQUARE:
             raise Declined("its support vectors are too far apart for this gamma")
         self._X = self._points(request.table)
-        self._duals, self._intercept = np.ascontiguousarray(duals, dtype=float), intercept
-        left, right = _factors(self._X, self._vectors)
-        parts = slices(len(left), max(16, _CACHE_BYTES // right[:, 0].nbytes))
-        raw = np.concatenate([np.exp(left[part] @ right.T) @ duals for part in parts]) + intercept
-        boundary_tolerance = 2**10 * rounding_of(vectors) * max(1, np.abs(raw).max())
-        self._adopt(head, raw, boundary_tolerance, (), snap=True)
+        self._duals = np.ascontiguousarray(machine.duals, dtype=float)
+        self._intercept = machine.intercept
+
+        raw = np.full((len(self._X), self._duals.shape[1]), self._intercept, dtype=float)
+        for span in slices(len(raw), items_per_chunk(self._X[0].nbytes, Share.BLOCK)):
+            left = _left_factor(self._X[span])
+            for part in self._vector_parts(len(left)):
+                raw[span] += np.exp(left @ _right_factor(self._vectors[part])) @ self._duals[part]
+        tolerance = LONG_SUM_ERROR * rounding_of(machine.vectors) * max(1, np.abs(raw).max())
+        self._adopt(machine.head, raw, tolerance, snap=True)
 
     def _points(self, table: Table) -> Array:
         """Centre and scale the rows like the vectors, and bring far values nearer."""
@@ -65,52 +77,76 @@ class Radial(RawScoreAlgorithm):
         extended._X = np.concatenate([self._X, self._points(extra)])
         return extended
 
-    def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
-        n_trials = items_per_chunk(len(rows) * (8 + self._raw[0].nbytes), Share.BLOCK)
-        n_factors = 2 + max(map(len, groups))
-        n_groups = items_per_chunk(
-            16 * (len(self._X) + len(self._vectors)) * n_factors, Share.BUFFER
-        )
-        for part, repeats in tiles(len(groups), donors.shape[1], n_trials):
-            for chunk in slices(part.stop - part.start, n_groups):
-                positions = np.arange(part.start, part.stop)[chunk]
-                drawn = donors_of(donors, positions)[:, repeats]
-                raw = self._shuffled([groups[k] for k in positions], rows, drawn)
-                yield Block(positions, repeats, slice(0, len(rows)), {RAW: raw})
+    def _vector_parts(self, n_rows: int) -> Iterator[slice]:
+        """Cut the vectors into runs whose kernel values with so many rows stay in the cache."""
+        in_cache = max(_LEAST_AT_ONCE, _CACHE_BYTES // (8 * n_rows))
+        in_memory = items_per_chunk(8 * n_rows + self._X[0].nbytes, Share.BLOCK)
+        return slices(len(self._vectors), min(in_cache, in_memory))
 
-    def _shuffled(self, groups: list[Array], rows: Array, donors: Array) -> Array:
-        X, vectors = self._X, self._vectors
+    def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        # Each group has a copy of its columns, and each span a copy of its rows.
+        n_factors = 2 + max(map(len, groups))
+        n_groups = items_per_chunk(8 * len(self._X) * n_factors, Share.BUFFER)
+        for span in slices(len(rows), items_per_chunk(self._X[0].nbytes, Share.BUFFER)):
+            trial_bytes = len(rows[span]) * (8 + self._raw[0].nbytes)
+            n_trials = min(items_per_chunk(trial_bytes, Share.BLOCK), n_groups * donors.shape[1])
+            for part, repeats in tiles(len(groups), donors.shape[1], n_trials):
+                drawn = donors_of(donors, part)[:, repeats, span]
+                raw = self._shuffled(groups[part], rows[span], drawn)
+                yield Block(np.arange(part.start, part.stop), repeats, span, {RAW: raw})
+
+    def _shuffled(self, groups: Sequence[Array], rows: Array, donors: Array) -> Array:
+        """Return the sums, as groups × repeats × rows × sums."""
         shape = len(groups), *donors.shape[1:]
-        needed = np.zeros(len(X), dtype=bool)
-        needed[rows] = needed[donors] = True
-        place = np.cumsum(needed) - 1
-        own, drawn = place[rows], np.broadcast_to(place[donors], shape)
-        left, right = _factors(X[rows], vectors)
-        factors = [_factors(X[:, columns][needed], vectors[:, columns]) for columns in groups]
+        is_used = np.zeros(len(self._X), dtype=bool)
+        is_used[rows] = is_used[donors] = True
+        used = np.flatnonzero(is_used)
+        place = np.cumsum(is_used) - 1  # of each row among the used ones
+        own = place[rows]
+        given = np.broadcast_to(place[donors], shape)
+        whole_left = _left_factor(self._X[rows])
+        group_lefts = [_left_factor(self._X[np.ix_(used, columns)]) for columns in groups]
 
         raw = np.full(shape + self._raw.shape[1:], self._intercept, dtype=float)
-        row_bytes = 8 * int(needed.sum())
-        width = min(max(16, _CACHE_BYTES // row_bytes), items_per_chunk(row_bytes, Share.BLOCK))
-        for part in slices(len(vectors), width):
-            whole = left @ right[part].T
-            for (values, weights), given, sums in zip(factors, drawn, raw, strict=True):
-                inside = values @ weights[part].T
-                kept = np.exp(whole - inside.take(own, axis=0))
-                np.exp(inside, out=inside)
-                for repeat, total in zip(given, sums, strict=True):
-                    product = inside.take(repeat, axis=0)
-                    product *= kept
-                    total += product @ self._duals[part]
+        for part in self._vector_parts(len(used)):
+            vectors = self._vectors[part]
+            whole = whole_left @ _right_factor(vectors)
+            for k, columns in enumerate(groups):
+                exponents = group_lefts[k] @ _right_factor(vectors[:, columns])
+                kept = np.exp(whole - exponents.take(own, axis=0))
+                moved = np.exp(exponents, out=exponents)
+                _add_products(raw[k], kept, moved, given[k], self._duals[part])
 
-        for (values, _), given, sums in zip(factors, drawn, raw, strict=True):
-            for repeat, total in zip(given, sums, strict=True):
-                same = (values[repeat] == values[own]).all(axis=1)
-                total[same] = self._raw[rows[same]]  # to the last bit
+        # A row that gets its own values back keeps its sums, to the last bit.
+        for k, left in enumerate(group_lefts):
+            own_values = left[own]
+            for sums, drawn in zip(raw[k], given[k], strict=True):
+                same = (left[drawn] == own_values).all(axis=1)
+                sums[same] = self._raw[rows[same]]
         return raw
 
 
-def _factors(points: Array, vectors: Array) -> tuple[Array, Array]:
-    """Return two matrices, so that ``left @ right.T`` is minus the squared distances."""
-    left = np.column_stack([points, np.square(points).sum(axis=1), np.ones(len(points))])
-    right = np.column_stack([2 * vectors, -np.ones(len(vectors)), -np.square(vectors).sum(axis=1)])
-    return left, right
+def _add_products(raw: Array, kept: Array, moved: Array, donors: Array, duals: Array) -> None:
+    """Add the kernel values of some vectors, times their ``duals``, to each repeat's sums."""
+    if duals.shape[1] == 1:
+        kept *= duals[:, 0]
+        for sums, drawn in zip(raw, donors, strict=True):
+            sums[:, 0] += np.einsum("iv,iv->i", moved.take(drawn, axis=0), kept)
+        return
+    for sums, drawn in zip(raw, donors, strict=True):
+        values = moved.take(drawn, axis=0)
+        values *= kept
+        sums += values @ duals
+
+
+def _squares(points: Array) -> Array:
+    return np.einsum("ij,ij->i", points, points)
+
+
+def _left_factor(points: Array) -> Array:
+    """``_left_factor(points) @ _right_factor(vectors)`` is minus their squared distances."""
+    return np.column_stack([points, _squares(points), np.ones(len(points))])
+
+
+def _right_factor(vectors: Array) -> Array:
+    return np.vstack([2 * vectors.T, -np.ones(len(vectors)), -_squares(vectors)])

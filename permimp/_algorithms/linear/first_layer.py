@@ -1,26 +1,41 @@
-"""Models that begin with one wide linear layer: a shuffle makes a small correction to it."""
+"""Models that begin with one wide linear layer: a shuffle makes a small correction to it.
+
+With 100 inputs and 50 hidden units, the layer takes 5,000 products for a row. Changing one input
+takes 50. The later layers are computed in full.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from permimp._algorithms import heads
 from permimp._algorithms.base import Hints, OutputRequest, donors_of
 from permimp._algorithms.block import Block
-from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of, swamping_size
+from permimp._algorithms.numeric_input import (
+    HUGE_RATIO,
+    LONG_SUM_ERROR,
+    check_room_for_sums,
+    dense,
+    finite_numbers,
+    rounding_of,
+)
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._data import Table
 from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, items_per_chunk
+from permimp._utils.rounding import scale_of
 
 _CACHE_BYTES = 2**19  # of hidden values at a time
+_LEAST_ROWS = 16  # at a time, even if they do not fit in the cache
+_MOST_GROUPS = 32  # in one block
+_MOST_REPEATS = 64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Network:
     """``raw = rest(x @ weights + bias)``."""
 
@@ -28,7 +43,15 @@ class Network:
     bias: Array
     rest: Callable[[Array], Array]  # may overwrite its argument
     head: heads.Head
-    rounding: float
+    rounding: float  # the model's relative error
+    widest: int  # the units of its largest layer
+
+
+class _Inputs(NamedTuple):
+    """A group's columns of X, and their rows of the weights."""
+
+    values: Array
+    weights: Array
 
 
 class Layer(RawScoreAlgorithm):
@@ -37,70 +60,85 @@ class Layer(RawScoreAlgorithm):
 
     def __init__(self, request: OutputRequest, name: str, network: Network) -> None:
         super().__init__(request)
-        self.name, self._network = name, network
+        self.name = name
+        self._network = network
         self._X = dense(finite_numbers(request.table))
-        parts = slices(len(self._X), self._rows_at_once)
-        sizes, sums = [], []
-        for hidden in map(self._hidden, parts):
-            sizes.append(np.maximum(hidden.max(axis=1), -hidden.min(axis=1)))
+        in_cache = max(_LEAST_ROWS, _CACHE_BYTES // (8 * network.widest))
+        self._rows_at_once = min(in_cache, items_per_chunk(8 * self._X.shape[1], Share.BATCH))
+
+        sizes = np.empty(len(self._X))
+        sums = []
+        for part in slices(len(self._X), self._rows_at_once):
+            hidden = self._hidden(part)
+            sizes[part] = np.maximum(hidden.max(axis=1), -hidden.min(axis=1))
             sums.append(network.rest(hidden))
-        size, raw = np.concatenate(sizes), np.concatenate(sums)
-        self._swamping = swamping_size(size)
-        self._swamped = size > self._swamping
-        self._has_gaps = bool(self._swamped.any())
-        boundary_tolerance = 2**10 * network.rounding * np.abs(raw[~self._swamped]).max(initial=1)
-        self._adopt(network.head, raw, boundary_tolerance, (), snap=True)
+        raw = np.concatenate(sums)
+        self._huge_size = HUGE_RATIO * scale_of(sizes)
+        self._is_huge = sizes > self._huge_size
+        self._has_gaps = bool(self._is_huge.any())
+        size = np.abs(raw[~self._is_huge]).max(initial=1)
+        self._adopt(network.head, raw, LONG_SUM_ERROR * network.rounding * size, snap=True)
 
     def with_extra_donors(self, extra: Table) -> Self:
         extended = self._copy_with_rows(extra)
         extended._X = dense(finite_numbers(extended.request.table))
         return extended
 
-    @property
-    def _rows_at_once(self) -> int:
-        return max(16, _CACHE_BYTES // self._network.weights[0].nbytes)
+    def _usual_sums(self) -> Array:
+        return self._raw[~self._is_huge]
 
     def _hidden(self, rows: Array | slice) -> Array:
         return self._X[rows] @ self._network.weights + self._network.bias
 
-    def _inputs(self, columns: Array) -> tuple[Array, Array]:
-        """Return a group's values and weights, padded: a product over one input would miss BLAS."""
-        values = np.pad(self._X[:, columns].astype(float), [(0, 0), (0, 1)])
-        return values, np.pad(self._network.weights[columns], [(0, 1), (0, 0)])
+    def _inputs(self, columns: Array) -> _Inputs:
+        """Add an input that is 0, since NumPy would not hand a product over one input to BLAS."""
+        values = np.zeros((len(self._X), len(columns) + 1))
+        for part in slices(len(values), items_per_chunk(values[0].nbytes, Share.BATCH)):
+            values[part, :-1] = self._X[part, columns]
+        return _Inputs(values, np.pad(self._network.weights[columns], [(0, 1), (0, 0)]))
 
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
-        n_groups = min(
-            32, items_per_chunk(8 * len(self._X) * (1 + max(map(len, groups))), Share.BUFFER)
-        )
-        n_rows = items_per_chunk(32 * min(donors.shape[1], 64) * self._raw[0].nbytes, Share.BATCH)
+        n_inputs = 1 + max(map(len, groups))
+        group_bytes = 8 * n_inputs * (len(self._X) + self._network.weights.shape[1])
+        n_groups = min(_MOST_GROUPS, items_per_chunk(group_bytes, Share.BUFFER))
+        n_repeats = min(_MOST_REPEATS, donors.shape[1])
+        n_rows = items_per_chunk(_MOST_GROUPS * n_repeats * self._raw[0].nbytes, Share.BATCH)
         for chunk in slices(len(groups), n_groups):
             positions = np.arange(chunk.start, chunk.stop)
             inputs = [self._inputs(columns) for columns in groups[chunk]]
             drawn = np.broadcast_to(donors_of(donors, chunk), (len(inputs), *donors.shape[1:]))
-            for repeats, span in product(slices(donors.shape[1], 64), slices(len(rows), n_rows)):
+            for repeats, span in product(
+                slices(donors.shape[1], n_repeats), slices(len(rows), n_rows)
+            ):
                 raw = self._shuffled(inputs, rows[span], drawn[:, repeats, span])
                 yield Block(positions, repeats, span, {RAW: raw})
+            del inputs  # to make room for the next
 
-    def _shuffled(self, inputs: list[tuple[Array, Array]], rows: Array, donors: Array) -> Array:
+    def _shuffled(self, inputs: list[_Inputs], rows: Array, donors: Array) -> Array:
+        """Return the sums, as groups × repeats × rows × sums."""
         raw = np.empty(donors.shape + self._raw.shape[1:])
         raw[:] = self._raw[rows]
         for span in slices(len(rows), max(1, self._rows_at_once // donors.shape[1])):
-            own = self._hidden(rows[span])
-            for (values, weights), drawn, out in zip(inputs, donors, raw, strict=True):
-                change = values[drawn[:, span]] - values[rows[span]]
+            own_hidden = self._hidden(rows[span])
+            for (values, weights), drawn, sums in zip(inputs, donors, raw, strict=True):
+                own_values = values[rows[span]]
+                change = values[drawn[:, span]] - own_values
                 changed = change.any(axis=2)
-                if 2 * np.count_nonzero(changed) > changed.size:
-                    hidden = change.reshape(changed.size, -1) @ weights
-                    hidden.reshape(*changed.shape, -1)[:] += own
-                    sums = self._network.rest(hidden)[changed.ravel()]
-                else:
-                    sums = self._network.rest(change[changed] @ weights + own[changed.nonzero()[1]])
-                out[:, span][changed] = sums
-                if self._has_gaps:
-                    terms = np.abs(values[rows[span]] @ weights).max(axis=1)
-                    lost = self._swamped[rows[span]] & (terms > self._swamping / 2)
-                    out[:, span][changed & lost] = np.nan
+                sums[:, span][changed] = self._corrected(own_hidden, change, changed, weights)
+                if self._has_gaps:  # taking out a huge term leaves too few digits of the others
+                    sizes = np.abs(own_values @ weights).max(axis=1)
+                    inexact = self._is_huge[rows[span]] & (sizes > self._huge_size / 2)
+                    sums[:, span][changed & inexact] = np.nan
         return raw
+
+    def _corrected(self, own_hidden: Array, change: Array, changed: Array, weights: Array) -> Array:
+        """Return the sums for the repeats and rows whose inputs have ``changed``."""
+        if 2 * np.count_nonzero(changed) > changed.size:  # computing all is faster than picking
+            hidden = change.reshape(changed.size, -1) @ weights
+            hidden.reshape(*changed.shape, -1)[:] += own_hidden
+            return self._network.rest(hidden)[changed.ravel()]
+        _, rows = changed.nonzero()
+        return self._network.rest(change[changed] @ weights + own_hidden[rows])
 
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -108,27 +146,43 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "logistic": heads.sigmoid,
     "tanh": lambda values: np.tanh(values, out=values),
     "relu": lambda values: np.maximum(values, 0, out=values),
-    "exp": np.exp,
 }
+_REGRESSION_LINKS: dict[str, heads.Link] = {"identity": heads.identity, "exp": np.exp}
 
 
 def read_perceptron(request: OutputRequest) -> Layer:
     model = request.model.core
+    if model.activation not in _ACTIVATIONS:
+        raise Declined(f"it does not know activation={model.activation!r}")
+    check_room_for_sums(request.table, model.n_outputs_)
     activate = _ACTIVATIONS[model.activation]
-    layers = list(zip(model.coefs_[1:], model.intercepts_[1:], strict=True))
+    later_layers = list(zip(model.coefs_[1:], model.intercepts_[1:], strict=True))
 
     def rest(values: Array) -> Array:
-        for weights, bias in layers:
+        for weights, bias in later_layers:
             values = activate(values) @ weights
             values += bias
         return values
 
-    if not hasattr(model, "classes_"):
-        head = heads.regression_head(_ACTIVATIONS[model.out_activation_])
-    elif model.out_activation_ == "softmax" or model.n_outputs_ == 1:
-        head = heads.classification_head(model.classes_)
-    else:
-        raise Declined("it does not know multi-label perceptrons")
-    first = model.coefs_[0]
-    network = Network(first.astype(float), model.intercepts_[0], rest, head, rounding_of(first))
+    network = Network(
+        weights=model.coefs_[0].astype(float, copy=False),
+        bias=model.intercepts_[0],
+        rest=rest,
+        head=_perceptron_head(request),
+        rounding=rounding_of(model.coefs_[0]),
+        widest=max(map(len, model.intercepts_)),
+    )
     return Layer(request, "linear", network)
+
+
+def _perceptron_head(request: OutputRequest) -> heads.Head:
+    model = request.model.core
+    last = model.out_activation_
+    if not hasattr(model, "classes_"):
+        if last in _REGRESSION_LINKS:
+            return heads.regression_head(_REGRESSION_LINKS[last])
+    elif last == "softmax" or (last == "logistic" and model.n_outputs_ == 1):
+        return heads.classification_head(model.classes_)
+    elif last == "logistic":
+        raise Declined("it does not know multi-label perceptrons")
+    raise Declined(f"it does not know the output activation {last!r}")

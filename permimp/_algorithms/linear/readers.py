@@ -1,130 +1,161 @@
-"""The models that are a sum of one term for each column, and then a head."""
+"""The linear models that we know: their weights, and what they do with the sums."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from permimp._algorithms import heads
 from permimp._algorithms.base import Algorithm, OutputRequest, Unknown
-from permimp._algorithms.linear.additive import ColumnTerms, Linear
+from permimp._algorithms.linear import naive_bayes
+from permimp._algorithms.linear.additive import Linear
 from permimp._algorithms.linear.first_layer import read_perceptron
-from permimp._algorithms.numeric_input import dense, finite_numbers, rounding_of
+from permimp._algorithms.numeric_input import (
+    check_room_for_sums,
+    finite_numbers,
+    rounding_of,
+    weighted_sums,
+)
 from permimp._data import Table, as_table
 from permimp._models.affine import weights_before
 from permimp._models.kinds import prediction_kind
 from permimp._models.wrappers import flatten, unwrap
-from permimp._utils.arrays import Array
+from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined
+from permimp._utils.memory import Share, items_per_chunk
 
-_LINEAR_ELSEWHERE = {
-    f"sklearn.{name}" for name in ("LinearDiscriminantAnalysis", "LinearSVC", "LinearSVR")
+_PLAIN_REGRESSORS = """
+    ARDRegression BayesianRidge ElasticNet ElasticNetCV HuberRegressor Lars LarsCV Lasso LassoCV
+    LassoLars LassoLarsCV LassoLarsIC LinearRegression LinearSVR MultiTaskElasticNet
+    MultiTaskElasticNetCV MultiTaskLasso MultiTaskLassoCV OrthogonalMatchingPursuit
+    OrthogonalMatchingPursuitCV PassiveAggressiveRegressor QuantileRegressor Ridge RidgeCV
+    SGDRegressor TheilSenRegressor
+"""
+_CLASSIFIERS_WITHOUT_PROBABILITIES = """
+    LinearSVC PassiveAggressiveClassifier Perceptron RidgeClassifier RidgeClassifierCV
+"""
+
+
+class _Formula(NamedTuple):
+    """The model's outputs are ``head(X @ coef.T + intercept)``."""
+
+    coef: Any
+    intercept: Any
+    head: heads.Head
+
+
+def _regressor(model: Any, link: heads.Link = heads.identity) -> _Formula:
+    return _Formula(model.coef_, model.intercept_, heads.regression_head(link))
+
+
+def _log_regressor(model: Any) -> _Formula:
+    return _regressor(model, np.exp)
+
+
+def _tweedie(model: Any) -> _Formula:
+    if model.link not in ("auto", "identity", "log"):
+        raise Declined(f"it does not know link={model.link!r}")
+    logged = model.link == "log" or (model.link == "auto" and model.power > 0)
+    return _log_regressor(model) if logged else _regressor(model)
+
+
+def _classifier(model: Any, probabilities: heads.Link | None = None) -> _Formula:
+    head = heads.classification_head(model.classes_, probabilities)
+    return _Formula(model.coef_, model.intercept_, head)
+
+
+def _discriminant(model: Any) -> _Formula:
+    return _classifier(model, heads.logistic)
+
+
+def _logistic(model: Any) -> _Formula:
+    one_against_rest = getattr(model, "multi_class", "") == "ovr" or model.solver == "liblinear"
+    return _classifier(model, heads.against_the_rest if one_against_rest else heads.logistic)
+
+
+def _gradient_descent(model: Any) -> _Formula:
+    """The labels come from the sums whatever the loss. The probabilities of most are unknown."""
+    return _classifier(model, heads.against_the_rest if model.loss == "log_loss" else None)
+
+
+def _cox(model: Any) -> _Formula:
+    return _Formula(model.coef_, 0.0, heads.regression_head())
+
+
+def _coxnet(model: Any) -> _Formula:
+    """It predicts with the last penalty of its path."""
+    return _Formula(model.coef_[:, -1], -model.offset_[-1], heads.regression_head())
+
+
+def _survival_svm(model: Any) -> _Formula:
+    link = np.negative if model.rank_ratio == 1 else np.exp  # a risk, or else a time
+    return _Formula(model.coef_, getattr(model, "intercept_", 0.0), heads.regression_head(link))
+
+
+_FORMULAS: dict[str, Callable[[Any], _Formula]] = {
+    **{f"sklearn.{name}": _regressor for name in _PLAIN_REGRESSORS.split()},
+    **{f"sklearn.{name}": _classifier for name in _CLASSIFIERS_WITHOUT_PROBABILITIES.split()},
+    "sklearn.GammaRegressor": _log_regressor,
+    "sklearn.LinearDiscriminantAnalysis": _discriminant,
+    "sklearn.LogisticRegression": _logistic,
+    "sklearn.LogisticRegressionCV": _logistic,
+    "sklearn.PoissonRegressor": _log_regressor,
+    "sklearn.SGDClassifier": _gradient_descent,
+    "sklearn.TweedieRegressor": _tweedie,
+    "sksurv.CoxPHSurvivalAnalysis": _cox,
+    "sksurv.CoxnetSurvivalAnalysis": _coxnet,
+    "sksurv.FastSurvivalSVM": _survival_svm,
+    "sksurv.IPCRidge": _log_regressor,
 }
-_COUNTING_BAYES = {f"sklearn.{name}NB" for name in ("Bernoulli", "Complement", "Multinomial")}
+_OTHER_READERS: dict[str, Callable[[OutputRequest], Algorithm]] = {
+    "sklearn.MLPClassifier": read_perceptron,
+    "sklearn.MLPRegressor": read_perceptron,
+    **naive_bayes.READERS,
+}
 
 
 def linear(request: OutputRequest) -> Algorithm:
     *steps, last = flatten(request.model.core)
-    model, kind = unwrap(last), prediction_kind(unwrap(last))
-    known = type(model).__module__.startswith("sklearn.linear_model.") or kind in _LINEAR_ELSEWHERE
-    if known and hasattr(model, "coef_"):
-        return _read_linear(request, steps, model)
-    if not steps and kind in ("sklearn.MLPClassifier", "sklearn.MLPRegressor"):
-        return read_perceptron(request)
-    if not steps and kind in _COUNTING_BAYES:
-        return _read_counting_bayes(request, model)
-    if not steps and kind in ("sklearn.GaussianNB", "sklearn.CategoricalNB"):
-        return (_Gaussian if kind == "sklearn.GaussianNB" else _Categorical)(request)
-    raise Unknown("the model is not one of scikit-learn's linear models or perceptrons")
+    model = unwrap(last)
+    kind = prediction_kind(model)
+    if kind in _FORMULAS:
+        return _read_linear(request, steps, _FORMULAS[kind](model))
+    if kind in _OTHER_READERS and not steps:
+        return _OTHER_READERS[kind](request)
+    raise Unknown("the model is not one of the linear models or perceptrons that permimp knows")
 
 
-def _read_linear(request: OutputRequest, steps: list[Any], model: Any) -> Linear:
+def _read_linear(request: OutputRequest, steps: list[Any], formula: _Formula) -> Linear:
     """Affine steps before the model, such as PCA, fold into its weights."""
-    coef = model.coef_.toarray() if sparse.issparse(model.coef_) else model.coef_
-    weights = last_weights = np.atleast_2d(coef).T.astype(float)
+    coef = formula.coef.toarray() if sparse.issparse(formula.coef) else formula.coef
+    own_weights = np.atleast_2d(coef).T.astype(float, copy=False)
+    weights = own_weights
     for step in reversed(steps):
-        if (folded := weights_before(step, weights)) is None:
+        folded = weights_before(step, weights)
+        if folded is None:
             raise Unknown(f"the step {type(step).__name__} before the linear model is not affine")
         weights = folded
-    X = inputs = finite_numbers(request.table)
+    check_room_for_sums(request.table, weights.shape[1])
+    X = finite_numbers(request.table)
+    rounding = rounding_of(coef, X)
     if steps:
-        inputs = request.table.rows()
+        sums, step_rounding = _sums_after(steps, request.table, own_weights)
+        rounding = max(rounding, step_rounding)
+    else:
+        sums = weighted_sums(X, weights)
+    raw = sums + formula.intercept
+    return Linear(request, X, weights=weights, raw=raw, head=formula.head, rounding=rounding)
+
+
+def _sums_after(steps: list[Any], table: Table, weights: Array) -> tuple[Array, float]:
+    """Return the weighted sums of what the steps give, and the steps' rounding error."""
+    sums = []
+    row_bytes = max(table.row_bytes, 8 * len(weights))
+    for part in slices(table.n_rows, items_per_chunk(row_bytes, Share.BUFFER)):
+        inputs = table.rows(np.arange(part.start, part.stop))
         for step in steps:
             inputs = step.transform(inputs)
         inputs = finite_numbers(as_table(inputs))
-    raw = np.asarray(inputs @ last_weights) + model.intercept_
-    return Linear(request, X, weights, raw, _head(model), rounding_of(coef, X, inputs))
-
-
-def _head(model: Any) -> heads.Head:
-    name = type(model).__name__
-    if name == "SGDOneClassSVM":
-        raise Declined("it does not know outlier detectors")
-    if not hasattr(model, "classes_"):
-        logged = name in ("PoissonRegressor", "GammaRegressor") or (
-            name == "TweedieRegressor"
-            and (model.link == "log" or (model.link == "auto" and model.power > 0))
-        )
-        return heads.regression_head(np.exp if logged else heads.identity)
-    if name == "SGDClassifier":
-        link = heads.against_the_rest if model.loss == "log_loss" else None
-        return heads.classification_head(model.classes_, link)
-    separate = (
-        getattr(model, "multi_class", "") == "ovr" or getattr(model, "solver", "") == "liblinear"
-    )
-    return heads.classification_head(
-        model.classes_, heads.against_the_rest if separate else heads.logistic
-    )
-
-
-def _posterior(joint: Array) -> Array:
-    """A softmax that rounds near 1 as naive Bayes does."""
-    top = joint.max(axis=-1, keepdims=True)
-    return np.exp(joint - (top + np.log(np.exp(joint - top).sum(axis=-1, keepdims=True))))
-
-
-def _read_counting_bayes(request: OutputRequest, model: Any) -> Linear:
-    X, weights = finite_numbers(request.table), model.feature_log_prob_.T
-    algorithm: type[Linear] = Linear
-    bias = 0 if prediction_kind(model) == "sklearn.ComplementNB" else model.class_log_prior_
-    if prediction_kind(model) == "sklearn.BernoulliNB":
-        absent = np.log(1 - np.exp(weights))
-        X = _binarized(X, model)
-        algorithm = _Bernoulli
-        weights, bias = weights - absent, bias + absent.sum(axis=0)
-    head = heads.classification_head(model.classes_, _posterior)
-    return algorithm(
-        request, X, weights, np.asarray(X @ weights) + bias, head, rounding_of(weights, X)
-    )
-
-
-def _binarized(X: Any, model: Any) -> Any:
-    return X if model.binarize is None else (model.binarize < X).astype(np.uint8)
-
-
-class _Bernoulli(Linear):
-    def _numbers(self, table: Table) -> Any:
-        return _binarized(finite_numbers(table), self.request.model.core)
-
-
-class _Gaussian(ColumnTerms):
-    def __init__(self, request: OutputRequest) -> None:
-        model, X = request.model.core, dense(finite_numbers(request.table))
-        self._means, self._factors = model.theta_.astype(float), -0.5 / model.var_.astype(float)
-        bias = np.log(model.class_prior_) - np.log(2 * np.pi * model.var_).sum(axis=1) / 2
-        head = heads.classification_head(model.classes_, _posterior)
-        super().__init__(request, X, bias, head, rounding_of(model.theta_, X))
-
-    def _term(self, values: Array, j: int) -> Array:
-        return np.square(values - self._means[:, j, None]) * self._factors[:, j, None]
-
-
-class _Categorical(ColumnTerms):
-    def __init__(self, request: OutputRequest) -> None:
-        model, X = request.model.core, dense(finite_numbers(request.table))
-        self._tables = model.feature_log_prob_
-        head = heads.classification_head(model.classes_, _posterior)
-        super().__init__(request, X, model.class_log_prior_, head, rounding_of())
-
-    def _term(self, values: Array, j: int) -> Array:
-        return self._tables[j].take(values.astype(int), axis=1)
+        sums.append(weighted_sums(inputs, weights))
+    return np.concatenate(sums), rounding_of(inputs)
