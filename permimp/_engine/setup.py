@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from permimp._algorithms import ALGORITHMS, Algorithm, OutputRequest, calling_the_model, choose
 from permimp._algorithms.checked import MODEL_LOCK
+from permimp._algorithms.near_ties import with_models_ties
 from permimp._engine.last_word import check_unshuffled_outputs
 from permimp._utils.arrays import Outputs
 from permimp._utils.checks import check_choice
@@ -51,7 +52,7 @@ class Setup:
                 self._fall_back(reason)
 
     def _use(self, algorithm: Algorithm) -> None:
-        self.algorithm = algorithm
+        self.algorithm = with_models_ties(algorithm)
         if algorithm.calls_the_model or self._compares_later:
             self._prepare(own=None)
         else:
