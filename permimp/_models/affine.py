@@ -20,13 +20,21 @@ _PROJECTIONS = {
     )
 }
 _DIVIDERS = {f"sklearn.{name}Scaler" for name in ("MaxAbs", "Robust", "Standard")}
+_OTHERS = {"sklearn.LinearDiscriminantAnalysis", "sklearn.MinMaxScaler"}
+
+
+def is_affine(step: Any) -> bool:
+    kind = kind_of(step)
+    if isinstance(step, SelectorMixin):
+        return kind.startswith(("sklearn.", "permimp."))
+    return kind in _PROJECTIONS | _DIVIDERS | _OTHERS and not getattr(step, "clip", False)
 
 
 def weights_before(step: Any, weights: Array) -> Array | None:
     """Turn weights on a step's outputs into weights on its inputs, or None if it is not affine."""
-    kind = kind_of(step)
-    if getattr(step, "clip", False):
+    if not is_affine(step):
         return None
+    kind = kind_of(step)
     if kind in _PROJECTIONS:
         if kind.endswith("PCA") and step.whiten:
             weights = weights / np.sqrt(step.explained_variance_)[:, None]
@@ -37,7 +45,7 @@ def weights_before(step: Any, weights: Array) -> Array | None:
         return weights if step.scale_ is None else weights / step.scale_[:, None]
     if kind == "sklearn.MinMaxScaler":
         return weights * step.scale_[:, None]
-    if kind.startswith(("sklearn.", "permimp.")) and isinstance(step, SelectorMixin):
-        kept = step.get_support()
-        return np.where(kept[:, None], weights[np.cumsum(kept) - 1], 0)
-    return None
+    kept = step.get_support()
+    on_inputs = np.zeros((len(kept), weights.shape[1]))
+    on_inputs[kept] = weights
+    return on_inputs

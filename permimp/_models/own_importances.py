@@ -13,8 +13,10 @@ from permimp._utils.arrays import Array
 
 
 def cut_at_last_step(fitted: Any, table: Table, cure: str) -> PipelineCut:
+    """Cut a model before its last step. If that cannot be done, the error ends with ``cure``."""
     cut = cut_pipeline(unwrap(fitted), as_table(table.rows()))
-    if len(steps := flatten(cut.rest)) > 1:
+    steps = flatten(cut.rest)
+    if len(steps) > 1:
         raise ValueError(
             f"The Pipeline's step {type(steps[0]).__name__} may mix columns, so the last step's "
             f"own importances cannot be traced to the columns of X. {cure}"
@@ -24,13 +26,18 @@ def cut_at_last_step(fitted: Any, table: Table, cure: str) -> PipelineCut:
 
 def own_importances(model: Any) -> Array | None:
     """Return ``feature_importances_``, or the absolute ``coef_`` summed over classes."""
-    if (values := getattr(model, "feature_importances_", None)) is not None:
-        return np.asarray(values, dtype=float)
-    if (coef := getattr(model, "coef_", None)) is not None:
-        return np.abs(np.atleast_2d(coef.toarray() if sparse.issparse(coef) else coef)).sum(axis=0)
-    return None
+    importances = getattr(model, "feature_importances_", None)
+    if importances is not None:
+        return np.asarray(importances, dtype=float)
+    coef = getattr(model, "coef_", None)
+    if coef is None:
+        return None
+    if sparse.issparse(coef):
+        coef = coef.toarray()
+    return np.abs(np.atleast_2d(coef)).sum(axis=0)
 
 
 def sum_by_group(values: Array, sources: Array, groups: Groups, n_columns: int) -> Array:
-    by_column = np.bincount(sources, values, n_columns)
+    """Add up the values of the last step's inputs, by the group that each comes from."""
+    by_column = np.bincount(sources, weights=values, minlength=n_columns)
     return np.array([by_column[columns].sum() for columns in groups.values()])

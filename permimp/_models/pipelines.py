@@ -1,20 +1,23 @@
-"""Cutting a Pipeline after its first steps, which keep the columns apart."""
+"""Cutting a Pipeline after its first steps, so that X has to be transformed only once."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from permimp._data import Move, Table, as_table
+from permimp._data.comparing import same_values
 from permimp._data.probe import probes
 from permimp._models.tracing import in_fitted_order, trace
 from permimp._models.wrappers import chain, flatten
 from permimp._utils.arrays import Array, ranges
 from permimp._utils.errors import Declined
-from permimp._utils.rounding import agree
+
+# In place of the source of an output that does not have exactly one:
+CONSTANT = -1
+MIXED = -2
 
 
 class ColumnMap:
@@ -25,83 +28,94 @@ class ColumnMap:
         self._sorted = sources[self._order]
 
     def __call__(self, columns: Array) -> Array:
-        starts, stops = (self._sorted.searchsorted(columns, side) for side in ("left", "right"))
+        starts = self._sorted.searchsorted(columns, "left")
+        stops = self._sorted.searchsorted(columns, "right")
         return np.sort(self._order[ranges(starts, stops)])
 
 
 @dataclass(frozen=True)
 class PipelineCut:
-    """A model in two: first steps that keep the columns apart, and the rest."""
+    """A model in two: first steps whose outputs were traced to the columns of X, and the rest."""
 
     steps: list[Any]
     rest: Any
     table: Table  # X after the first steps
-    sources: Array  # for each of its columns, the input column
+    sources: Array  # for each of its columns, the column of X that it comes from
     unknown_steps: Sequence[Any] = ()  # steps on one column that are not known to keep rows apart
+    feeders: Array = field(default_factory=lambda: np.arange(0))  # of the outputs that are MIXED
 
     def transform(self, X: Any) -> Any:
-        for step in self.steps:
-            X = step.transform(X)
-        return X
+        return transform(self.steps, X)
 
     def outputs_of(self, columns: Array) -> Array:
+        """Return the outputs that may change when these columns of X do."""
+        if self._count_feeders(columns):
+            return self._map(np.append(columns, MIXED))
         return self._map(columns)
+
+    def needs_steps(self, columns: Array) -> bool:
+        """Tell whether shuffling these columns gives outputs that are in no row of the table."""
+        return 0 < self._count_feeders(columns) < len(self.feeders)
+
+    def _count_feeders(self, columns: Array) -> int:
+        return len(self.feeders) and int(np.isin(self.feeders, columns).sum())
 
     @cached_property
     def _map(self) -> ColumnMap:
         return ColumnMap(self.sources)
 
 
+def transform(steps: list[Any], X: Any) -> Any:
+    """Pass X through the steps, which may write to it."""
+    for step in steps:
+        X = step.transform(X)
+    return X
+
+
 def cut_pipeline(model: Any, table: Table) -> PipelineCut:
-    """Cut after the last step whose outputs each come from one input column.
+    """Cut after the last step that is known to keep the columns apart.
 
     The steps may write to ``table``.
     """
-    steps, sources = flatten(model), np.arange(table.n_columns)
+    steps = flatten(model)
+    sources = np.arange(table.n_columns)
     done: list[Any] = []
     unknown_steps: list[Any] = []
-    while len(steps) > 1 and (table.is_matrix or table.n_columns == 1):
-        traced = trace(steps[0], in_fitted_order(steps[0], table, sources), unknown_steps)
+    while len(steps) > 1:
+        traced = _trace_step(steps[0], table, sources, unknown_steps)
         if traced is None:
             break
-        done.append(steps.pop(0))
-        table = as_table(done[-1].transform(table.native))
+        step = steps.pop(0)
+        done.append(step)
+        table = as_table(step.transform(table.native))
         sources = np.broadcast_to(traced, table.n_columns)
     return PipelineCut(done, chain(steps), table, sources, unknown_steps)
 
 
+def _trace_step(step: Any, table: Table, sources: Array, unknown_steps: list[Any]) -> Array | None:
+    if not table.is_matrix and table.n_columns > 1:
+        return None
+    return trace(step, in_fitted_order(step, table, sources), unknown_steps)
+
+
 def checked_cut(model: Any, table: Table) -> PipelineCut:
     """Cut a model, and check that shuffling before and after its first steps is the same."""
-    if len(flatten(model)) == 1:
-        return cut_pipeline(model, table)
-    # The shuffled rows ride along below X, since a second call has a cost for every column.
-    moves, everyone = [m for probe in probes(table) for m in probe.moves], np.arange(table.n_rows)
-    both = table.mix([Move(everyone[:0], everyone, everyone), *moves])
-    cut = cut_pipeline(model, as_table(both))
-    if not cut.steps:
-        return replace(cut, table=table)
+    steps = flatten(model)
+    columns = np.arange(table.n_columns)
+    if len(steps) == 1 or _trace_step(steps[0], table, columns, unknown_steps=[]) is None:
+        return PipelineCut([], chain(steps), table, columns)
+
+    # X and some shuffled rows are transformed together, because each call of a step is costly.
+    moves = [move for probe in probes(table) for move in probe.moves]
+    rows = np.arange(table.n_rows)
+    unmoved = Move(np.arange(0), rows, rows)
+    cut = cut_pipeline(model, as_table(table.mix([unmoved, *moves])))
+
     found = [cut.table.take(np.arange(table.n_rows, cut.table.n_rows))]
-    if cut.unknown_steps:  # what they give for a row must not depend on its company
+    if cut.unknown_steps:  # check that a row's outputs do not depend on the rest of its batch
         found.append(as_table(cut.transform(table.mix(moves))))
-    expected = as_table(cut.table.mix([Move(cut.outputs_of(g), *rest) for g, *rest in moves]))
-    if not all(_same_tables(outputs, expected) for outputs in found):
+    moves_after = [move._replace(columns=cut.outputs_of(move.columns)) for move in moves]
+    expected = as_table(cut.table.mix(moves_after))
+    if not all(same_values(expected, outputs) for outputs in found):
         raise Declined("one of its steps mixes rows or columns, or adds noise")
     return replace(cut, table=cut.table.head(table.n_rows))
-
-
-def _same_tables(ours: Table, theirs: Table) -> bool:
-    if (ours.n_rows, ours.n_columns) != (theirs.n_rows, theirs.n_columns):
-        return False
-    if ours.is_sparse:
-        gap = abs(ours.numeric() - theirs.numeric())
-        return not (gap.data > 1e-10 * np.nanmax(np.abs(theirs.numeric().data), initial=0)).any()
-    with suppress(ValueError, TypeError):  # not all are numbers
-        if np.array_equal(ours.numeric(), theirs.numeric(), equal_nan=True):
-            return True
-    for j in range(ours.n_columns):
-        present = ~theirs.is_missing(j)
-        if (ours.is_missing(j) == present).any():
-            return False
-        if not agree(ours.column(j)[present], theirs.column(j)[present], 1e-10):
-            return False
-    return True

@@ -1,4 +1,8 @@
-"""Which input column each output of a transformer comes from."""
+"""Which input column each output comes from, for the steps that we know.
+
+Any other step is traced in ``experiments.py``. That takes about ten transforms of X, where these
+need one, and a rare dependence may escape it.
+"""
 
 from typing import Any
 
@@ -6,6 +10,7 @@ import numpy as np
 from sklearn.feature_selection import SelectorMixin
 
 from permimp._data import Table
+from permimp._models.affine import is_affine
 from permimp._models.kinds import kind_of
 from permimp._models.wrappers import flatten, is_frozen, is_pipeline
 from permimp._utils.arrays import Array
@@ -26,16 +31,37 @@ _ONE_TO_ONE = {
 
 
 def in_fitted_order(step: Any, table: Table, sources: Array) -> Array:
-    """A ColumnTransformer finds named columns wherever they now are."""
+    """Order the sources as in ``fit``, since a ColumnTransformer finds its columns by name."""
     names = getattr(step, "feature_names_in_", None)
     if kind_of(step) != "sklearn.ColumnTransformer" or names is None or table.labels is None:
         return sources
     by_name = dict(zip(table.names, sources, strict=True))
-    return np.array([by_name.get(name, 0) for name in names])  # it refuses if one is needed
+    # Any source will do for an absent column. If the step uses that column, it raises an error.
+    return np.array([by_name.get(name, 0) for name in names])
+
+
+def count_steps_to_trace(steps: list[Any]) -> int:
+    """Count the steps up to the last one about which only an experiment can tell.
+
+    The later ones are known to keep columns apart, or are affine, which suits a linear model.
+    """
+    unknown = [k for k, step in enumerate(steps) if not (is_affine(step) or _keeps_apart(step))]
+    return unknown[-1] + 1 if unknown else 0
+
+
+def _keeps_apart(step: Any) -> bool:
+    if not kind_of(step).startswith(("sklearn.", "permimp.")):
+        return False
+    n_inputs = getattr(step, "n_features_in_", 0)
+    return n_inputs > 0 and trace(step, np.arange(n_inputs), unknown_steps=[]) is not None
 
 
 def trace(step: Any, sources: Array, unknown_steps: list[Any]) -> Array | None:
-    """Follow ``sources`` through a step. One value stands for all outputs, and None for mixing."""
+    """Turn the ``sources`` of a step's inputs into those of its outputs, or None if it may mix.
+
+    If all inputs have one source, so do all outputs, and only that one is returned. Such a step
+    could still mix rows, so it joins ``unknown_steps`` unless we know it.
+    """
     kind = kind_of(step)
     if kind != "sklearn.ColumnTransformer" and (sources == sources[0]).all():
         if kind not in _ONE_TO_ONE and kind != "sklearn.OneHotEncoder":
@@ -80,7 +106,8 @@ def _inputs_of_outputs(step: Any, n_inputs: int) -> Array | None:
     if kind == "sklearn.MissingIndicator":
         return step.features_
     if kind == "sklearn.SimpleImputer":
-        kept = inputs if step.keep_empty_features else inputs[step.statistics_ == step.statistics_]
+        is_empty = step.statistics_ != step.statistics_  # NaN, perhaps among strings
+        kept = inputs if step.keep_empty_features else inputs[~is_empty]
         return np.append(kept, step.indicator_.features_) if step.add_indicator else kept
     if kind == "sklearn.OneHotEncoder":
         return np.repeat(inputs, _one_hot_widths(step))
@@ -95,7 +122,12 @@ def _one_hot_widths(encoder: Any) -> list[int]:
     nothing = [None] * len(encoder.categories_)
     rare = getattr(encoder, "infrequent_categories_", nothing)
     dropped = nothing if encoder.drop_idx_ is None else encoder.drop_idx_
-    return [
-        len(levels) - (0 if merged is None else len(merged) - 1) - (drop is not None)
-        for levels, merged, drop in zip(encoder.categories_, rare, dropped, strict=True)
-    ]
+    widths = []
+    for levels, rare_levels, dropped_level in zip(encoder.categories_, rare, dropped, strict=True):
+        width = len(levels)
+        if rare_levels is not None:  # they share one output
+            width -= len(rare_levels) - 1
+        if dropped_level is not None:
+            width -= 1
+        widths.append(width)
+    return widths

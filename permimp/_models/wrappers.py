@@ -5,39 +5,51 @@ from typing import Any
 
 from sklearn.pipeline import Pipeline
 
-from permimp._models.kinds import RESPONSES, kind_of, tags_of
+from permimp._models.kinds import RESPONSES, kind_of, prediction_kind, tags_of
 
-_FORWARD_SCORE = {
+_HAND_SCORE_ON = {
     "sklearn.RANSACRegressor",
     "sklearn.RFE",
     "permimp.PermutationImportance",
     "permimp.AllRelevantSelector",
     "permimp.RecursiveSelector",
 }
-_ROUTE_COLUMNS = {
+_HAND_COLUMNS_ON = {
     f"sklearn.{name}" for name in ("ColumnTransformer", "FeatureUnion", "FunctionTransformer")
 }
 _SEARCHES = {
     f"sklearn.{name}SearchCV" for name in ("Grid", "Randomized", "HalvingGrid", "HalvingRandom")
 }
+_PIPELINES = {"sklearn.Pipeline", "imblearn.Pipeline"}
 
 
 def wrapper_kind(estimator: Any) -> str:
-    """Name the exact type, or nothing if this one object has had a method replaced."""
-    replaced = getattr(estimator, "__dict__", {}).keys() & {*RESPONSES, "score"}
-    return "" if replaced else kind_of(estimator)
+    """Name the type whose code makes the predictions. A subclass may differ in ``fit``."""
+    return "" if _has_replaced_method(estimator) else prediction_kind(estimator)
+
+
+def _exact_kind(estimator: Any) -> str:
+    """Name the type whose code does everything, including ``fit`` and ``score``."""
+    return "" if _has_replaced_method(estimator) else kind_of(estimator)
+
+
+def _has_replaced_method(estimator: Any) -> bool:
+    """Tell whether this one object has been given a method that its class does not have."""
+    fields = getattr(estimator, "__dict__", {})
+    return any(method in fields for method in (*RESPONSES, "score", "transform"))
 
 
 def is_search(estimator: Any) -> bool:
-    return wrapper_kind(estimator) in _SEARCHES
+    return _exact_kind(estimator) in _SEARCHES
 
 
 def is_pipeline(estimator: Any) -> bool:
-    return wrapper_kind(estimator) in ("sklearn.Pipeline", "imblearn.Pipeline")
+    """Tell whether the estimator predicts and transforms as a Pipeline does."""
+    return wrapper_kind(estimator) in _PIPELINES
 
 
 def is_frozen(estimator: Any) -> bool:
-    return wrapper_kind(estimator) == "sklearn.FrozenEstimator"
+    return _exact_kind(estimator) == "sklearn.FrozenEstimator"
 
 
 def unwrap(estimator: Any) -> Any:
@@ -61,22 +73,34 @@ def flatten(model: Any) -> list[Any]:
     if not is_pipeline(model):
         return [model]
     steps = [step for _, step in model.steps if step not in (None, "passthrough")]
-    return [leaf for step in steps if not hasattr(step, "fit_resample") for leaf in flatten(step)]
+    if wrapper_kind(model) == "imblearn.Pipeline":  # scikit-learn's own Pipeline skips no step
+        last = model.steps[-1][1]
+        predicts = any(hasattr(last, method) for method in RESPONSES)
+        steps = [
+            step
+            for step in steps
+            if not hasattr(step, "fit_resample") or (step is last and predicts)
+        ]
+    return [inner for step in steps for inner in flatten(step)]
 
 
 def chain(steps: list[Any]) -> Any:
-    return steps[0] if len(steps) == 1 else Pipeline([(f"_{k}", s) for k, s in enumerate(steps)])
+    """Join steps into one model."""
+    if len(steps) == 1:
+        return steps[0]
+    return Pipeline([(f"step{k}", step) for k, step in enumerate(steps)])
 
 
 def layers(estimator: Any) -> Iterator[tuple[Any, str]]:
     """Yield the estimator, and in turn whatever it hands its ``fit`` and ``score`` on to.
 
-    Each comes with the prefix by which a fit parameter reaches it when routing is off.
+    Each comes with the prefix by which a fit parameter reaches it when routing is off. A subclass
+    ends the list, since it may have a ``fit`` or a ``score`` of its own.
     """
     prefix = ""
     while True:
         yield estimator, prefix
-        if is_pipeline(estimator):
+        if _exact_kind(estimator) in _PIPELINES:
             name, estimator = estimator.steps[-1]
             prefix += f"{name}__"
         elif is_search(estimator):
@@ -89,7 +113,8 @@ def layers(estimator: Any) -> Iterator[tuple[Any, str]]:
 
 def final_estimator(estimator: Any) -> Any:
     """Return the model at the end of all Pipelines, searches and frozen estimators."""
-    return [*layers(estimator)][-1][0]
+    last, _ = list(layers(estimator))[-1]
+    return last
 
 
 def outermost_search(estimator: Any) -> Any:
@@ -98,29 +123,32 @@ def outermost_search(estimator: Any) -> Any:
 
 
 def first_step(estimator: Any) -> Any:
-    """Return what gets X first."""
-    return first_step(estimator.steps[0][1]) if is_pipeline(estimator) else estimator
+    """Return what gets X first in a prediction."""
+    steps = flatten(estimator)
+    return steps[0] if steps else estimator
 
 
 def score_owner(estimator: Any) -> Any:
-    """Return the estimator that computes this one's ``score``: a search with a metric, or the
-    final estimator."""
+    """Return what computes this one's ``score``: a search with a metric, or the last model."""
     for layer, _ in layers(estimator):
         if is_search(layer) and layer.scoring is not None:
             break
-    if wrapper_kind(layer) in _FORWARD_SCORE:
+    if _exact_kind(layer) in _HAND_SCORE_ON:
         return score_owner(getattr(layer, "estimator_", layer.estimator))
     return layer
 
 
 def may_take_nan(estimator: Any) -> bool:
-    """Tell False only where that is sure. The tags of a Pipeline ignore its imputer."""
+    """Return False only if the estimator is sure to refuse NaN.
+
+    A Pipeline's own tags ignore its imputer, so ask the first step that does not just pass NaN on.
+    """
     steps = flatten(estimator)
     step = next((step for step in steps if not kind_of(step).endswith("Scaler")), steps[-1])
     tags = tags_of(step)
     if tags is None or tags.input_tags.allow_nan:
         return True
-    if step is not steps[-1] and kind_of(step) in _ROUTE_COLUMNS:
+    if step is not steps[-1] and kind_of(step) in _HAND_COLUMNS_ON:
         return True
     if step is not steps[-1] and not kind_of(step).startswith("sklearn."):
         return True  # few home-made transformers set the tag

@@ -1,0 +1,120 @@
+"""Comparing tables cell by cell, whatever they hold: numbers, labels or gaps."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from permimp._data.dataset import as_table
+from permimp._data.table import Table
+from permimp._utils.arrays import Array
+
+_GAP = -1.2345e300  # stands for NaN, which would differ from itself
+_LARGEST_EXACT_INTEGER = 2**53  # in float64
+_SAMPLED_ROWS = 256
+# Rounding may move a value by this share of its column's spread.
+_FLOAT32_TOLERANCE = 1e-4
+_FLOAT64_TOLERANCE = 1e-9
+
+
+class Comparer:
+    """Compares tables that have the columns of a ``reference`` table.
+
+    ``numbers`` turns each table into a matrix, dense or sparse, and ``differences`` compares two
+    such matrices.
+    """
+
+    def __init__(self, reference: Table) -> None:
+        self._n_columns = reference.n_columns
+        self._label_columns = _label_columns(reference)
+        self._label_codes: dict[Any, int] = {}
+        self.reference = self.numbers(reference)
+        self._tolerances = _tolerances(self.reference)
+
+    def numbers(self, table: Table) -> Any:
+        """Return the table as numbers. Equal labels get equal numbers, in all tables."""
+        if table.n_columns != self._n_columns:
+            raise ValueError(f"expected {self._n_columns} columns, but got {table.n_columns}")
+        if table.is_sparse:
+            stored = sparse.csr_array(table.numeric(), dtype=float, copy=True)
+            stored.data[np.isnan(stored.data)] = _GAP
+            return stored
+        if len(self._label_columns):
+            values = self._with_coded_labels(table)
+        else:
+            values = table.numeric().astype(float)
+        values[np.isnan(values)] = _GAP
+        return values
+
+    def _with_coded_labels(self, table: Table) -> Array:
+        values = np.empty((table.n_rows, table.n_columns), order="F")
+        others = np.setdiff1d(np.arange(table.n_columns), self._label_columns)
+        if len(others):
+            values[:, others] = as_table(table.select(others)).numeric()
+        codes = self._label_codes
+        for j in self._label_columns:
+            labels = table.column(j).astype(object)
+            labels[table.is_missing(j)] = None
+            for label in set(labels):
+                codes.setdefault(label, len(codes))
+            values[:, j] = np.fromiter(map(codes.get, labels), float, len(labels))
+        return values
+
+    def differences(self, first: Any, second: Any) -> Any:
+        """Mark the cells that differ by more than rounding, in a dense or sparse matrix."""
+        with np.errstate(invalid="ignore"):  # equal infinities give NaN, which is no difference
+            gaps = first - second
+        if not sparse.issparse(gaps):
+            return np.abs(gaps, out=gaps) > self._tolerances
+        gaps.data = np.abs(gaps.data) > self._tolerances[gaps.indices]
+        gaps.eliminate_zeros()
+        return gaps
+
+    def differing_columns(self, first: Any, second: Any) -> Array:
+        """Mark the columns in which some cell differs."""
+        marks = self.differences(first, second)
+        return marks.sum(axis=0) > 0 if sparse.issparse(marks) else marks.any(axis=0)
+
+
+def same_values(first: Table, second: Table) -> bool:
+    """Tell whether two tables hold the same values, up to rounding."""
+    if (first.n_rows, first.n_columns) != (second.n_rows, second.n_columns):
+        return False
+    comparer = Comparer(first)
+    return not comparer.differing_columns(comparer.reference, comparer.numbers(second)).any()
+
+
+def _label_columns(table: Table) -> list[int]:
+    """Find the columns whose values a float cannot stand for."""
+    if table.is_sparse:
+        return []
+    return [j for j in range(table.n_columns) if _holds_labels(table.column(j))]
+
+
+def _holds_labels(values: Array) -> bool:
+    if values.dtype.kind in "iu":
+        return bool(np.abs(values).max() > _LARGEST_EXACT_INTEGER)
+    return values.dtype.kind not in "fb"
+
+
+def _tolerances(numbers: Any) -> Array:
+    """Return by how much rounding may move each column's values.
+
+    The spread is taken from the values near the median, so a few huge ones cannot widen it.
+    """
+    sample = numbers[:: 1 + numbers.shape[0] // _SAMPLED_ROWS]
+    columns = np.arange(numbers.shape[1])
+    if sparse.issparse(sample):  # a column that is mostly 0 has no spread near its median
+        n_stored = np.bincount(sample.indices, minlength=len(columns))
+        columns = np.flatnonzero(2 * n_stored > sample.shape[0])
+        sample = sample[:, columns].toarray()
+    sample = np.where(np.isfinite(sample) & (sample != _GAP), sample, 0)
+    medians = np.sort(sample, axis=0)[len(sample) // 2]
+    spreads = np.sort(np.abs(sample - medians), axis=0)[len(sample) // 4]
+    with np.errstate(over="ignore"):
+        fits_float32 = (sample.astype(np.float32) == sample).all(axis=0)
+    has_fractions = (sample != np.rint(sample)).any(axis=0)
+    shares = np.where(fits_float32 & has_fractions, _FLOAT32_TOLERANCE, _FLOAT64_TOLERANCE)
+    tolerances = np.zeros(numbers.shape[1])
+    tolerances[columns] = shares * spreads
+    return tolerances
