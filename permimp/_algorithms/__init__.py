@@ -9,7 +9,7 @@ from permimp._algorithms.calling.brute import Brute
 from permimp._algorithms.distances.kernel import kernel
 from permimp._algorithms.distances.neighbors import Neighbors
 from permimp._algorithms.linear.readers import linear
-from permimp._algorithms.trees import Trees
+from permimp._algorithms.trees import tree_algorithm
 from permimp._algorithms.wrappers.composite import Composite
 from permimp._algorithms.wrappers.cutting import pipeline, selector
 from permimp._algorithms.wrappers.pipeline import Choose
@@ -19,7 +19,7 @@ from permimp._utils.errors import Declined
 __all__ = ["ALGORITHMS", "Algorithm", "OutputRequest", "calling_the_model", "choose"]
 
 _FAMILIES: dict[str, Choose] = {
-    "trees": Trees,
+    "trees": tree_algorithm,
     "linear": linear,
     "kernel": kernel,
     "neighbors": Neighbors,

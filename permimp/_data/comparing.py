@@ -75,6 +75,16 @@ class Comparer:
         marks = self.differences(first, second)
         return marks.sum(axis=0) > 0 if sparse.issparse(marks) else marks.any(axis=0)
 
+    def differing_rows(self, first: Any, second: Any) -> Array:
+        """Return, for each column, a row in which it differs, or -1 if there is none."""
+        marks = self.differences(first, second)
+        if not sparse.issparse(marks):
+            return np.where(marks.any(axis=0), marks.argmax(axis=0), -1)
+        found = np.full(self._n_columns, -1)
+        rows, columns = marks.nonzero()
+        found[columns] = rows
+        return found
+
 
 def same_values(first: Table, second: Table) -> bool:
     """Tell whether two tables hold the same values, up to rounding."""

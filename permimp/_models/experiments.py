@@ -32,7 +32,8 @@ _MOST_COLUMNS = 2**13  # made-up rows are dense, even if X is sparse
 _MOST_ODD_ROWS = 4096
 _LEAST_BATCH = 512  # rows
 _ODD_PER_SORTED_ROW = 4
-_FIRST_ROWS = 4
+_MOST_SUSPECTS = 64  # rows, for each bit
+_FIRST_WALKS = 4
 _MOST_STRIDES = 255  # in a walk from one row to another; wider tables change several columns in one
 _MOST_WALKS = 32
 _MOST_ROUNDS = 8  # of the search for the columns that feed mixed outputs
@@ -92,10 +93,11 @@ class _Experiments:
     def run(self) -> tuple[Array, Array]:
         """Return the source of each output, and the columns that feed the mixed outputs."""
         self._take_first_look()
-        sources = self._trace()
+        sources, suspects = self._trace()
 
         n_odd = min(_MOST_ODD_ROWS, self._batch_rows)
         origins = draw_origins(self._table, n_odd // _ODD_PER_SORTED_ROW, n_odd, self._rng)
+        origins = np.hstack([origins, suspects])
         outputs = self._outputs(rows_from(self._table, origins))
         sources[self._contradicted(sources, origins, outputs)] = MIXED
 
@@ -127,7 +129,7 @@ class _Experiments:
 
     def _take_first_look(self) -> None:
         """Decline from one small batch if the steps mix rows, or mix nearly everything."""
-        n_walks = min(_FIRST_ROWS, self._batch_rows // (self._n_strides + 1))
+        n_walks = min(_FIRST_WALKS, self._batch_rows // (self._n_strides + 1))
         rows = self._rng.randint(self._table.n_rows, size=n_walks + 1)
         origins = self._real_origins(rows)
         outputs, strides = self._walk(_Pairs(origins[:, :-1], origins[:, 1:]))
@@ -138,26 +140,38 @@ class _Experiments:
         mixed = np.bincount(changes[:, 1], minlength=self.transformed.n_columns) > 1
         self._check_enough_is_apart(mixed, self._columns_in(stride[mixed[output]]))
 
-    def _trace(self) -> Array:
-        """Return the source that each output spells, or else ``CONSTANT`` or ``MIXED``."""
+    def _trace(self) -> tuple[Array, Array]:
+        """Return the source that each output spells, or else ``CONSTANT`` or ``MIXED``.
+
+        Also return the origins of rows that showed outputs to be mixed. No other row may show it.
+        """
         table = self._table
         n_bits = _count_bits(table.n_columns)
         codes = self._rng.permutation(2**n_bits)[: table.n_columns]
         groups = [np.flatnonzero(codes >> bit & 1) for bit in range(n_bits)]
         orders = [self._draw_order() for _ in groups]
 
-        not_own = np.zeros((n_bits, self.transformed.n_columns), dtype=bool)
-        not_donors = np.zeros_like(not_own)
+        # For each bit and output: a row in which the output is not the row's own, and one in
+        # which it is not the donor's. Where there is no such row, it is -1.
+        examples = np.full((2, n_bits, self.transformed.n_columns), -1)
         for bit, move, outputs in self._shuffle(groups, orders):
-            not_own[bit] |= self._comparer.differing_columns(outputs, self._own[move.rows])
-            not_donors[bit] |= self._comparer.differing_columns(outputs, self._own[move.donors])
+            for found, rows in zip(examples[:, bit], (move.rows, move.donors), strict=True):
+                differing = self._comparer.differing_rows(outputs, self._own[rows])
+                found[differing >= 0] = move.rows[differing[differing >= 0]]
+        not_own, not_donors = examples >= 0
 
         column_of_code = np.full(2**n_bits, MIXED)
         column_of_code[codes] = np.arange(table.n_columns)
         sources = column_of_code[2 ** np.arange(n_bits) @ not_own]
         sources[(not_own & not_donors).any(axis=0)] = MIXED
         sources[~(not_own | not_donors).any(axis=0)] = CONSTANT
-        return sources
+
+        suspects = []
+        for bit, (columns, order) in enumerate(zip(groups, orders, strict=True)):
+            rows = np.setdiff1d(examples[:, bit, sources == MIXED], [-1])[:_MOST_SUSPECTS]
+            suspects.append(self._real_origins(rows))
+            suspects[-1][columns] = order[rows]
+        return sources, np.hstack(suspects)
 
     def _draw_order(self) -> Array:
         """Draw donors that form one ring, so that only a constant output stays as it is."""
@@ -227,7 +241,7 @@ class _Experiments:
         return _Pairs(real, np.where(feeds[:, None], real, move.donors[leads]))
 
     def _leads(self, mixed: Array, first: Any, second: Any) -> Array:
-        """Pick some rows in which mixed outputs differ, with one for each output if there is room."""
+        """Pick some rows in which mixed outputs differ, if possible one for each output."""
         marks = self._comparer.differences(first, second)[:, np.flatnonzero(mixed)]
         rows, outputs = marks.nonzero()
         one_for_each = np.unique(rows[np.unique(outputs, return_index=True)[1]])

@@ -1,11 +1,12 @@
 """Looking inside Pipelines, searches and frozen estimators."""
 
 from collections.abc import Iterator
+from inspect import getattr_static
 from typing import Any
 
 from sklearn.pipeline import Pipeline
 
-from permimp._models.kinds import RESPONSES, kind_of, prediction_kind, tags_of
+from permimp._models.kinds import RESPONSES, kind_of, prediction_class, prediction_kind, tags_of
 
 _HAND_SCORE_ON = {
     "sklearn.RANSACRegressor",
@@ -133,9 +134,18 @@ def score_owner(estimator: Any) -> Any:
     for layer, _ in layers(estimator):
         if is_search(layer) and layer.scoring is not None:
             break
-    if _exact_kind(layer) in _HAND_SCORE_ON:
+    if _overrides_score(layer):
+        return layer
+    if is_pipeline(layer):  # a subclass, at which the layers end
+        return score_owner(layer.steps[-1][1])
+    if wrapper_kind(layer) in _HAND_SCORE_ON:
         return score_owner(getattr(layer, "estimator_", layer.estimator))
     return layer
+
+
+def _overrides_score(estimator: Any) -> bool:
+    own = getattr_static(type(estimator), "score", None)
+    return own is not getattr_static(prediction_class(estimator), "score", None)
 
 
 def may_take_nan(estimator: Any) -> bool:

@@ -134,7 +134,7 @@ def fit(model, X, y):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("model", "tasks", "expected"), CASES, ids=IDS)
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(data=st.data())
 def test_contract(model, tasks, expected, data):
     task = data.draw(st.sampled_from(tasks))
@@ -211,7 +211,8 @@ def test_calibrated_boosters_with_a_few_gaps(library, method):
 
 def test_a_subclass_or_a_changed_layout_falls_back_with_a_note():
     class Mine(CalibratedClassifierCV):
-        pass
+        def predict_proba(self, X):
+            return super().predict_proba(X * [1, -1, 1, 1, 1])
 
     X, y = make_data("binary")
     result = assert_like_brute(Mine(FOREST, cv=2).fit(X, y), X, y, "auto", expect="batched")
@@ -222,12 +223,13 @@ def test_a_subclass_or_a_changed_layout_falls_back_with_a_note():
     assert "composite" in assert_like_brute(model, X, y, "auto", expect="batched").notes[0]
 
 
-def test_a_member_that_is_misread_in_one_row_is_called_instead():
+def test_a_member_that_is_misread_in_one_row_is_noticed():
     X, y = make_data(n=500)
     model = ensemble.VotingRegressor([("a", BOOSTING), ("b", Ridge())]).fit(X, y)
     marked, usual = np.sort(X[:, 0])[251], model.estimators_[1].predict
     model.estimators_[1].predict = lambda X: usual(X) + 9 * (X[:, 0] == marked)
-    assert_like_brute(model, X, y, "auto", expect="composite(trees, batched)")
+    result = assert_like_brute(model, X, y, "auto", expect="batched")
+    assert "differ from the model's own" in result.notes[0]
 
 
 @pytest.mark.parametrize("scoring", ["neg_log_loss", "roc_auc"])

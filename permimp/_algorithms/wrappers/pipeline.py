@@ -57,7 +57,7 @@ class Piped(Algorithm):
         return extended
 
     def _check_constants(self, transformed: Table) -> None:
-        """An output that no row of X changes has no known source, so new rows must not change it."""
+        """An output that is constant in X has no known source, so new rows must not change it."""
         constants = np.flatnonzero(self._cut.sources == CONSTANT)
         if not len(constants):
             return
