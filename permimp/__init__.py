@@ -11,6 +11,7 @@ from permimp._methods.covered import covered_importance
 from permimp._methods.dependence import feature_dependence
 from permimp._methods.drop_column import drop_column_importance
 from permimp._methods.group_only import group_only_importance
+from permimp._methods.interactions import interaction_importance
 from permimp._methods.mlxtend import feature_importance_permutation
 from permimp._methods.multipass import multipass_importance
 from permimp._methods.null import null_importance
@@ -25,7 +26,7 @@ from permimp._results.attribution import Attribution
 from permimp._results.charts.comparison import plot_comparison
 from permimp._results.importance import ImportanceResult
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AllRelevantSelector",
@@ -41,6 +42,7 @@ __all__ = [
     "feature_dependence",
     "feature_importance_permutation",
     "group_only_importance",
+    "interaction_importance",
     "local_surrogate",
     "multipass_importance",
     "null_importance",

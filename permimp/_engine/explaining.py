@@ -1,44 +1,35 @@
 """What the explanations of single rows share: the background, the outputs and the result."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from permimp._algorithms import OutputRequest
 from permimp._data import Dataset, Groups, Table, as_table, resolve_groups
+from permimp._data.column_values import shown_values
 from permimp._data.groups import check_disjoint
-from permimp._engine.job import Job
-from permimp._engine.last_word import check_shuffled_outputs
-from permimp._engine.loop import run_job
-from permimp._engine.reporting import NOISE, notes_of
-from permimp._engine.setup import Setup
+from permimp._engine.output_setup import OutputSetup
+from permimp._engine.reporting import notes_of
 from permimp._models.model import Model, as_model
-from permimp._models.responses import RESPONSE_METHODS, Response, find_method
+from permimp._models.responses import RAW_SCORE_FIRST, RESPONSE_METHODS, find_method
 from permimp._results.attribution import Attribution
-from permimp._scoring.tallies.base import Tally, TallySpec
-from permimp._scoring.tallies.outputs import Watched
-from permimp._utils.arrays import Array, Outputs
-from permimp._utils.checks import check_choice, check_size, figure
-from permimp._utils.errors import listing, warn
-from permimp._utils.workers import Workers
-from permimp.samplers._draws import Listed
+from permimp._utils.arrays import Array
+from permimp._utils.checks import check_choice, check_size
+from permimp._utils.errors import listing
 
 _BACKGROUND_ROWS = 100
-_MOST_PREDICTIONS = 10**9
-_RAW_SCORE_FIRST = ("margin", "decision_function", "predict_proba", "predict")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ExplainedRows:
     """The caller's arguments, checked. ``table`` starts with X, and holds the background too."""
 
     model: Model
     method: str
+    given: Table  # X alone
     table: Table
-    n_rows: int
-    background: Array  # positions in the table
+    rows: Array  # the positions of X in the table
+    background: Array  # and those of the background
     groups: Groups
     notes: list[str]
 
@@ -48,6 +39,7 @@ class ExplainedRows:
         estimator: Any,
         X: Any,
         background: Any,
+        *,
         response_method: str,
         feature_groups: Any,
         feature_names: Any,
@@ -57,9 +49,11 @@ class ExplainedRows:
         if not as_table(X).n_rows:
             raise ValueError("X has no rows to explain.")
         data = Dataset.check(X, feature_names=feature_names, is_batch=True)
-        table, n_rows, notes = data.table, data.table.n_rows, []
+        table = data.table
+        n_rows = table.n_rows
+        notes = []
         if background is not None:
-            table = _with_background(table, as_table(background))
+            table = _with_background(table, as_table(background, name="background"))
             donors = np.arange(n_rows, table.n_rows)
         elif n_rows == 1:
             raise ValueError(
@@ -72,110 +66,113 @@ class ExplainedRows:
         groups = resolve_groups(feature_groups, table, data.names)
         check_disjoint(groups, data.names)
         check_size("the number of rows in X", n_rows, len(groups))
-        model = as_model(estimator, table)
-        method = find_method(model, response_method, _RAW_SCORE_FIRST)
-        return cls(model, method, table, n_rows, donors, groups, notes)
+        model = as_model(estimator, data.table)
+        return cls(
+            model=model,
+            method=find_method(model, response_method, RAW_SCORE_FIRST),
+            given=data.table,
+            table=table,
+            rows=np.arange(n_rows),
+            background=donors,
+            groups=groups,
+            notes=notes,
+        )
+
+    @property
+    def columns(self) -> list[Array]:
+        """The columns of each group."""
+        return list(self.groups.values())
+
+    @property
+    def groups_cover_all(self) -> bool:
+        """Tell whether every column is in a group. Any other keeps the explained row's value."""
+        return sum(map(len, self.columns)) == self.table.n_columns
+
+    def set_up(self, table: Table, *, n_predictions: float, algorithm: str) -> OutputSetup:
+        """Choose an algorithm for a ``table`` that starts with ours."""
+        try:
+            setup = OutputSetup(
+                self.model, table, self.method, n_predictions=n_predictions, algorithm=algorithm
+            )
+        except Exception:
+            self._check_background()
+            raise
+        n_outputs = setup.outputs.shape[1]
+        check_size("the number of rows in X", len(self.rows), len(self.groups), n_outputs)
+        return setup
+
+    def _check_background(self) -> None:
+        """Name the background if it is what the model refuses. The model calls any input "X"."""
+        if self._refusal_of(self.given.rows()) is not None:
+            return
+        error = self._refusal_of(self.table.rows(self.background))
+        if error is not None:
+            raise ValueError(
+                "The model takes the rows to explain, but refuses those of background. Check its "
+                f"dtypes, levels and missing values. The model said: {error}"
+            ) from error
+
+    def _refusal_of(self, X: Any) -> Exception | None:
+        try:
+            self.model.call(self.method, X)
+        except Exception as error:
+            return error
+        return None
+
+    def result(
+        self,
+        setup: OutputSetup,
+        values: Array,
+        base_values: Array,
+        *,
+        quantity: str,
+        notes: list[str],
+        **fields: Any,
+    ) -> Attribution:
+        """Both arrays have a last axis for all the outputs. ``fields`` go to ``Attribution``."""
+        setup.warn_of_doubts(values)
+        values += 0.0  # turns -0.0 into 0.0
+        lone_columns = [group[0] if len(group) == 1 else None for group in self.columns]
+        table = self.table
+        return Attribution(
+            list(self.groups),
+            np.ascontiguousarray(setup.response.pick(values)),
+            setup.response.pick(base_values) + 0.0,
+            algorithm=setup.algorithm.name,
+            notes=[*self.notes, *notes, *notes_of(setup.algorithm)],
+            _groups={name: columns.tolist() for name, columns in self.groups.items()},
+            _inputs=[
+                None if j is None else shown_values(table, j, self.rows) for j in lone_columns
+            ],
+            _levels=[None if j is None else table.levels(j) for j in lone_columns],
+            _quantity=quantity,
+            _response=setup.response.title,
+            _outputs=setup.response.names,
+            **fields,
+        )
 
 
 def _with_background(table: Table, background: Table) -> Table:
-    forms = [
-        (type(t), type(t.native).__module__.partition(".")[0], getattr(t.native, "shape", ())[1:-1])
-        for t in (table, background)
-    ]
     if not background.n_rows:
         raise ValueError("background is empty. Pass some rows, or None for 100 rows of X.")
     if table.n_columns != background.n_columns or table.names != background.names:
         raise ValueError(
             f"background must have the columns of X, in the same order. X has {table.n_columns} "
             f"({listing(table.names)}), but background has {background.n_columns} "
-            f"({listing(background.names)}). To explain one row, keep two dimensions, as in X[:1]."
+            f"({listing(background.names)}). For one row, keep two dimensions, as in X[:1]."
         )
-    if forms[0] != forms[1]:
+    if _form(table) != _form(background):
         raise TypeError(
             f"background must have the form of X, which is a {type(table.native).__name__}; got "
             f"a {type(background.native).__name__}. Convert one of them."
         )
-    return table.append(background)
+    try:
+        return table.append(background)
+    except Exception as error:  # each library has its own error for dtypes that do not match
+        raise TypeError(f"background must have the dtypes of X: {error}") from error
 
 
-def check_predictions(count: int, cure: str) -> None:
-    if count > _MOST_PREDICTIONS:
-        raise ValueError(
-            f"This would take {figure(count)} predictions, and the limit is "
-            f"{_MOST_PREDICTIONS:,}. {cure}"
-        )
-
-
-class Explanation(Setup):
-    """Explained rows with an algorithm chosen for ``table``, which starts with them."""
-
-    def __init__(
-        self, explained: ExplainedRows, table: Table, n_predictions: float, algorithm: str = "auto"
-    ) -> None:
-        self.explained = explained
-        request = OutputRequest(
-            explained.model, table, [explained.method], n_predictions=n_predictions
-        )
-        super().__init__(request, algorithm)
-
-    def _prepare(self, own: Outputs | None) -> None:
-        if self.algorithm.mismatch == "mixing":
-            raise ValueError(
-                "One row cannot be explained on its own, since this model's output for a row "
-                "depends on the other rows. Use permutation_importance."
-            )
-        outputs = self.algorithm.unshuffled[self.explained.method]
-        self.response = Response.of(self.explained.model, self.explained.method, outputs)
-        self.outputs = outputs.reshape(len(outputs), -1).astype(float)
-
-    def changes(
-        self,
-        tally: type[Tally],
-        groups: Sequence[Array],
-        rows: Array,
-        donors: Array,
-        workers: Workers,
-    ) -> Array:
-        """Return the tally of how the outputs move when each row meets each donor."""
-        method = self.explained.method
-        watched = Watched(method, self.algorithm.unshuffled[method][rows])
-        everywhere = np.broadcast_to(donors.astype(np.int32)[:, None], (1, len(donors), len(rows)))
-        job = Job(
-            algorithm=self.algorithm,
-            tallies=[TallySpec(tally, watched)],
-            groups=groups,
-            draws=Listed(everywhere),
-            rows=rows,
-        )
-        return run_job(job, workers)[0]
-
-    def check_top_group(self, values: Array) -> None:
-        """Really shuffle the group with the largest values (rows × groups × outputs)."""
-        top = np.nan_to_num(np.abs(values)).mean(axis=(0, 2)).argmax()
-        check_shuffled_outputs(self.algorithm, list(self.explained.groups.values())[top])
-
-    def result(
-        self, values: Array, base_values: Array, quantity: str, notes: list[str], **fields: Any
-    ) -> Attribution:
-        """Both arrays have a last axis for all the outputs."""
-        table, n_rows, groups = self.explained.table, self.explained.n_rows, self.explained.groups
-        if self.algorithm.mismatch:
-            warn(NOISE)
-        if not np.isfinite(values).all():
-            warn("The model gave outputs that are not finite, so some values are not either.")
-        return Attribution(
-            list(groups),
-            self.response.pick(values) + 0.0,
-            self.response.pick(base_values) + 0.0,
-            algorithm=self.algorithm.name,
-            notes=[*self.explained.notes, *notes, *notes_of(self.algorithm)],
-            _groups={name: columns.tolist() for name, columns in groups.items()},
-            _inputs=[
-                table.labelled_column(c[0], n_rows) if len(c) == 1 else None
-                for c in groups.values()
-            ],
-            _quantity=quantity,
-            _response=self.response.title,
-            _outputs=self.response.names,
-            **fields,
-        )
+def _form(table: Table) -> tuple[Any, ...]:
+    """Return what two tables must share to be joined: container, library and inner axes."""
+    library = type(table.native).__module__.partition(".")[0]
+    return type(table), library, getattr(table.native, "shape", ())[1:-1]

@@ -4,26 +4,24 @@ from typing import Any
 
 import numpy as np
 
-from permimp._algorithms import OutputRequest
-from permimp._data import Dataset, Table, resolve_groups
-from permimp._engine.job import Job
+from permimp._data import Dataset, Groups, resolve_groups
 from permimp._engine.last_word import check_shuffled_outputs
-from permimp._engine.loop import run_job
+from permimp._engine.output_setup import GridDraws, OutputSetup, check_predictions, under_one_bar
 from permimp._engine.reporting import deliver, make_result, notes_of
-from permimp._engine.setup import Setup
+from permimp._methods.grids import Grid, make_grid
+from permimp._methods.surfaces import find_surfaces
 from permimp._models.model import as_model
-from permimp._models.responses import RESPONSE_METHODS, Response, find_method
+from permimp._models.responses import RESPONSE_METHODS, find_method
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, Meaning
-from permimp._scoring.tallies.base import TallySpec
-from permimp._scoring.tallies.outputs import Curve, Curves, WatchedCurves
+from permimp._scoring.tallies.outputs import Curve, Curves, MeanOverRows
 from permimp._utils.arrays import Array
-from permimp._utils.checks import check_choice
+from permimp._utils.checks import check_choice, check_count
 from permimp._utils.workers import Workers
 from permimp.samplers._draws import EveryDonor
 
-_MOST_POINTS = 200  # of a curve
 _FOR_CLASSIFIERS = ("predict_proba", "decision_function", "predict")
+_FOR_OTHERS = ("predict", "decision_function")
 
 
 def partial_dependence_importance(
@@ -32,6 +30,7 @@ def partial_dependence_importance(
     y: Any = None,
     *,
     response_method: str = "auto",
+    grid_resolution: int | None = None,
     sample_weight: Any = None,
     feature_groups: Any = None,
     feature_names: Any = None,
@@ -48,63 +47,82 @@ def partial_dependence_importance(
     ----------
     response_method : {"auto", "predict_proba", "decision_function", "predict"}
         ``"auto"`` takes the first of these that a classifier has, and else ``predict``.
+    grid_resolution : int, optional
+        Use only this many quantiles of each number, or of the commonest levels. The importance is
+        then an estimate. By default every distinct value is used.
+    algorithm : str, default="auto"
+        As in ``permutation_importance``. ``"brute"`` only ever calls the model.
 
     Returns
     -------
     ImportanceResult
         With one column, in the units of the response. ``curves`` has the partial dependence of
-        each group of one column, and ``plot(kind="curves")`` draws it.
+        each group of one column, and ``surfaces`` that of each group of two. Draw them with
+        ``plot(kind="curves")`` and ``plot(kind="surface")``.
     """
     check_choice("response_method", response_method, RESPONSE_METHODS)
-    workers, data = Workers(n_jobs, verbose), Dataset.check(X, y, sample_weight, feature_names)
-    table, groups = data.table, resolve_groups(feature_groups, data.table, data.names)
+    check_count("grid_resolution", grid_resolution, 2, also=[None])
+    workers = Workers(n_jobs, verbose)
+    data = Dataset.check(X, y, sample_weight, feature_names)
+    table = data.table
+    groups = resolve_groups(feature_groups, table, data.names)
     model = as_model(estimator, table)
-    preferred = _FOR_CLASSIFIERS if model.is_classifier else ("predict", "decision_function")
+    preferred = _FOR_CLASSIFIERS if model.is_classifier else _FOR_OTHERS
     method = find_method(model, response_method, preferred)
-    n_predictions = len(groups) * table.n_rows**2
-    request = OutputRequest(model, table, [method], n_predictions=n_predictions)
-    setup = Setup(request, algorithm)
-    response = Response.of(model, method, setup.algorithm.unshuffled[method])
-    columns = list(groups.values())
-    points, grids = zip(*(_grid(table, group) for group in columns), strict=True)
-    weights = np.ones(table.n_rows) if data.weights is None else data.weights / data.weights.mean()
+
+    weights = np.ones(table.n_rows) if data.weights is None else data.weights
+    weights = weights / weights.sum()
+    grids = [make_grid(table, columns, weights, grid_resolution) for columns in groups.values()]
+    exact = grid_resolution is None
+    n_donors = len(groups) * table.n_rows if exact else sum(len(grid.donors) for grid in grids)
+    n_predictions = n_donors * table.n_rows
+    setup = OutputSetup(model, table, method, n_predictions=n_predictions, algorithm=algorithm)
 
     def find_curves() -> list[Curve]:
-        watched = WatchedCurves(method, setup.algorithm.unshuffled[method], weights, list(points))
-        job = Job(
-            algorithm=setup.algorithm,
-            tallies=[TallySpec(Curves, watched)],
-            groups=columns,
-            draws=EveryDonor(table.n_rows),
-            cure="Pass a sample of the rows.",
-        )
-        return run_job(job, workers)[0]
+        if exact:
+            return _exact_curves(setup, groups, grids, weights, workers)
+        if not setup.algorithm.hints.cheap_pairs:
+            check_predictions(n_predictions, "Lower grid_resolution, or pass a sample of the rows.")
+        return _curves_on_grids(setup, groups, grids, weights, workers)
 
-    def check(curves: list[Curve]) -> None:
+    def check_top_group(curves: list[Curve]) -> None:
         top = np.argmax([curve.std.mean() for curve in curves])
-        check_shuffled_outputs(setup.algorithm, columns[top])
+        check_shuffled_outputs(setup.algorithm, list(groups.values())[top])
 
-    curves = setup.run(find_curves, check)
-    outputs = setup.algorithm.unshuffled[method]
-    level = np.average(outputs.reshape(table.n_rows, -1), axis=0, weights=data.weights)
+    found = setup.run(find_curves, check_top_group)
+    surfaces, surface_notes = find_surfaces(
+        setup, groups, weights, size=grid_resolution, algorithm=algorithm, workers=workers.quiet
+    )
+
+    response = setup.response
+    mean_output = weights @ setup.outputs
+    curves = {}
+    details = {}
+    for name, grid, curve in zip(groups, grids, found, strict=True):
+        if len(grid.values):
+            means = response.pick(mean_output + curve.changes)
+            curves[name] = grid.values, means[: len(grid.values)]
+            details[name] = grid.details_with(means)
+
+    notes = [] if exact else [f"The values are estimates, from grid_resolution={grid_resolution}."]
+    notes += dict.fromkeys(notes_of(setup.algorithm) + surface_notes)
     result = make_result(
         groups,
-        np.array([[curve.std.mean()] for curve in curves]),
+        np.array([[curve.std[response.columns].mean()] for curve in found]),
         baseline=np.nan,
         scoring=method,
         algorithm=setup.algorithm.name,
-        notes=notes_of(setup.algorithm),
+        notes=notes,
         rows=data.positions,
-        curves={
-            name: (grid, response.pick(level + curve.changes))
-            for name, grid, curve in zip(groups, grids, curves, strict=True)
-            if len(grid)
-        },
+        curves=curves,
+        surfaces=surfaces,
         meaning=Meaning(
             quantity="standard deviation of the partial dependence of the {metric}",
-            column="exact",
+            column="exact" if exact else "grid",
             metric_title=response.title,
             outputs=tuple(response.names),
+            curve_details=details,
+            pairs={name: tuple(data.names[j] for j in groups[name]) for name in surfaces},
         ),
         errors=Errors(
             missing_because="Partial dependence describes the model and tests nothing against y. "
@@ -114,15 +132,29 @@ def partial_dependence_importance(
     return deliver([result], several=False)
 
 
-def _grid(table: Table, columns: Array) -> tuple[Array, Array]:
-    """Return rows with a column's distinct values, thinned and in order, and those values."""
-    values = table.labelled_column(columns[0]) if len(columns) == 1 else None
-    if values is None:
-        return columns[:0], columns[:0]
-    present = np.flatnonzero(~table.is_missing(columns[0]))
-    try:
-        rows = present[np.unique(values[present], return_index=True)[1]]
-    except TypeError:  # labels of several types have no order
-        rows = present[np.unique([*map(str, values[present])], return_index=True)[1]]
-    rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), _MOST_POINTS)).round().astype(int)]
-    return rows, values[rows]
+def _exact_curves(
+    setup: OutputSetup, groups: Groups, grids: list[Grid], weights: Array, workers: Workers
+) -> list[Curve]:
+    """Let every row meet every distinct value. The grids only say which points to keep."""
+    draws = EveryDonor(len(weights))
+    points = [grid.donors for grid in grids]
+    return setup.tally(Curves, [*groups.values()], draws, workers, weights=weights, points=points)
+
+
+def _curves_on_grids(
+    setup: OutputSetup, groups: Groups, grids: list[Grid], weights: Array, workers: Workers
+) -> list[Curve]:
+    """Let every row meet the points of each grid. Grids of one size are one job."""
+    columns = list(groups.values())
+    by_size: dict[int, list[int]] = {}
+    for group, grid in enumerate(grids):
+        by_size.setdefault(len(grid.donors), []).append(group)
+
+    curves = {}
+    for members, inner in under_one_bar(by_size.values(), len(by_size), workers):
+        draws = GridDraws(np.array([grids[group].donors for group in members]), len(weights))
+        sets = [columns[group] for group in members]
+        found = setup.tally(MeanOverRows, sets, draws, inner, weights=weights)
+        for group, changes in zip(members, found, strict=True):
+            curves[group] = Curve(grids[group].std_of(changes), changes)
+    return [curves[group] for group in range(len(grids))]

@@ -1,16 +1,23 @@
 """Each group's share of one row's output."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain, permutations, product
-from typing import Any
+from itertools import permutations, product
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from permimp._algorithms import ALGORITHMS
-from permimp._engine.explaining import ExplainedRows, Explanation, check_predictions
+from permimp._engine.explaining import ExplainedRows
+from permimp._engine.last_word import check_shuffled_outputs
+from permimp._engine.output_setup import (
+    OutputSetup,
+    check_predictions,
+    for_every_row,
+    under_one_bar,
+)
 from permimp._results.attribution import Attribution
-from permimp._scoring.tallies.outputs import MeanChanges
+from permimp._scoring.tallies.outputs import MeanOverDonors
 from permimp._utils.arrays import Array, slices
 from permimp._utils.checks import check_choice, check_count
 from permimp._utils.errors import Declined, listing
@@ -19,9 +26,10 @@ from permimp._utils.rounding import scale_of
 from permimp._utils.seeds import as_random_state
 from permimp._utils.workers import Workers
 
-_MOST_ENUMERATED = 6
+_MOST_ENUMERATED = 6  # groups, for which all the orders are walked
 _SUM_TOLERANCE = 1e-4  # leaves room for a model in float32
-_EXACT_ROWS = 512  # in one task
+_MOST_EXACT_ROWS = 512  # in one task
+_BYTES_PER_MEMBER = 32  # for each group of each set along an order, in the algorithm's copies
 
 
 def shapley_values(
@@ -61,6 +69,9 @@ def shapley_values(
         Names of groups that stay together in every order, which gives Owen values.
     n_orders : int, default=10
         How many orders of the groups to sample. Each is walked forwards and backwards.
+    algorithm : str, default="auto"
+        As in ``permutation_importance``. ``"brute"`` only ever calls the model, so with more than
+        6 groups its values are sampled.
 
     Returns
     -------
@@ -76,136 +87,212 @@ def shapley_values(
     """
     check_count("n_orders", n_orders)
     check_choice("algorithm", algorithm, ALGORITHMS)
-    workers, rng = Workers(n_jobs, verbose), as_random_state(random_state)
+    workers = Workers(n_jobs, verbose)
+    rng = as_random_state(random_state)
     explained = ExplainedRows.check(
-        estimator, X, background, response_method, feature_groups, feature_names, rng
+        estimator,
+        X,
+        background,
+        response_method=response_method,
+        feature_groups=feature_groups,
+        feature_names=feature_names,
+        rng=rng,
     )
-    groups, rows = [*explained.groups.values()], np.arange(explained.n_rows)
-    teams = _check_coalitions(coalitions, [*explained.groups])
-    few = len(groups) <= _MOST_ENUMERATED
-    n_sets = 2 ** len(groups) - 1 if few else 2 * int(n_orders) * (len(groups) - 1) + 1
-    count = n_sets * len(rows) * len(explained.background)
-    # However small the job, exact values are worth the compiler where the others would be sampled.
-    explanation = Explanation(explained, explained.table, count if few else np.inf, algorithm)
-
+    coalitions = _check_coalitions(coalitions, list(explained.groups))
+    n_groups = len(explained.groups)
+    enumerated = n_groups <= _MOST_ENUMERATED
+    n_sets = 2**n_groups - 1 if enumerated else 2 * int(n_orders) * (n_groups - 1) + 1
+    n_predictions = n_sets * len(explained.rows) * len(explained.background)
+    # Trees give exact values in place of sampled ones, which is worth the compiler for any job.
+    setup = explained.set_up(
+        explained.table, n_predictions=n_predictions if enumerated else np.inf, algorithm=algorithm
+    )
     state = rng.get_state()
 
     def explain() -> tuple[Array, list[str]]:
-        if exact := explanation.algorithm.exact_shapley(explained.method, groups, teams):
-            parts = [rows[part] for part in slices(len(rows), _EXACT_ROWS)]
-            found = workers.map(partial(exact, donors=explained.background), parts, threads=True)
-            values = np.concatenate(list(found))
-            _check_sum(explanation, values)
-            return values, []
-        check_predictions(count, "Explain fewer rows, or lower n_orders or the background's size.")
-        if few:
-            return _along_orders(explanation, _all_orders(teams), workers), []
+        exact = setup.algorithm.exact_shapley(explained.method, explained.columns, coalitions)
+        if exact is not None:
+            return _from_structure(explained, setup, exact, workers), []
+        cure = "Explain fewer rows, or lower n_orders or the background's size."
+        check_predictions(n_predictions, cure)
+        if enumerated:
+            return _along_orders(explained, setup, _all_orders(coalitions), workers), []
         rng.set_state(state)  # a second attempt samples the same orders
-        values = _along_orders(explanation, _sampled_orders(teams, n_orders, rng), workers)
-        return values, [f"The values are estimates from {n_orders} sampled orders."]
+        orders = _sampled_orders(coalitions, n_orders, rng)
+        note = f"The values are estimates from {n_orders} sampled orders."
+        return _along_orders(explained, setup, orders, workers), [note]
 
-    values, notes = explanation.run(explain, lambda found: explanation.check_top_group(found[0]))
-    base_values = explanation.outputs[rows] - values.sum(axis=1)
-    quantity = "Shapley value" if len(teams) == len(groups) else "Owen value"
-    return explanation.result(values, base_values, quantity, notes)
-
-
-def _check_sum(explanation: Explanation, values: Array) -> None:
-    """Decline unless the base value and the values add up to each row's output."""
-    explained = explanation.explained
-    rows = np.arange(explained.n_rows)
-    outputs = explanation.outputs[rows]
-    grouped = np.concatenate(list(explained.groups.values()))
-    if len(grouped) == explained.table.n_columns:
-        bases = explanation.outputs[explained.background].mean(axis=0)
-    else:  # the other columns keep the row's values
-        changes = explanation.changes(MeanChanges, [grouped], rows, explained.background, Workers())
-        bases = outputs + changes[0]
-    # The sum may cancel much larger values, and is only as exact as they are.
-    scale = np.abs(values).sum(axis=1) + np.abs(bases) + scale_of(outputs)
-    if (np.abs(bases + values.sum(axis=1) - outputs) > _SUM_TOLERANCE * scale).any():
-        raise Declined("its Shapley values do not add up to the model's output")
+    values, notes = setup.run(explain, lambda found: _check_values(explained, setup, found[0]))
+    base_values = setup.outputs[explained.rows] - values.sum(axis=1)
+    quantity = "Shapley value" if len(coalitions) == n_groups else "Owen value"
+    return explained.result(setup, values, base_values, quantity=quantity, notes=notes)
 
 
 def _check_coalitions(coalitions: Any, names: list[str]) -> list[list[int]]:
     """Return the positions of each coalition's groups. A group in none stands alone."""
-    left = {name: k for k, name in enumerate(names)}
-    teams: list[list[int]] = []
-    for coalition in coalitions if isinstance(coalitions, Iterable) else filter(None, [coalitions]):
-        if isinstance(coalition, str) or not isinstance(coalition, Iterable):
-            raise TypeError(
-                f"coalitions must be a list of lists of group names, such as {[names[:2]]}; "
-                f"got {coalitions!r}."
-            )
-        teams.append([])
-        for name in coalition:
-            if name not in names:
+    positions = {name: k for k, name in enumerate(names)}
+    alone = dict(positions)
+    found = []
+    for coalition in [] if coalitions is None else _as_list(coalitions, names):
+        members = []
+        for name in _as_list(coalition, names):
+            if not isinstance(name, str) or name not in positions:
                 raise ValueError(
                     f"coalitions has the unknown group {name!r}. The groups are {listing(names)}."
                 )
-            if name not in left:
+            if name not in alone:
                 raise ValueError(f"coalitions must not overlap, but {name!r} is listed twice.")
-            teams[-1].append(left.pop(name))
-    return [*filter(None, teams), *([k] for k in left.values())]
+            members.append(alone.pop(name))
+        if members:
+            found.append(members)
+    return found + [[position] for position in alone.values()]
 
 
-def _all_orders(teams: list[list[int]]) -> Iterator[list[Array]]:
-    """Yield one batch, with every order that keeps each coalition together."""
-    yield [
+def _as_list(items: Any, names: list[str]) -> list[Any]:
+    if isinstance(items, str) or not isinstance(items, Iterable):
+        raise TypeError(
+            f"coalitions must be a list of lists of group names, such as {[names[:2]]}; "
+            f"got {items!r} in place of a list."
+        )
+    return list(items)
+
+
+def _from_structure(
+    explained: ExplainedRows, setup: OutputSetup, exact: Callable[..., Array], workers: Workers
+) -> Array:
+    """Return the values that an algorithm reads off the model, as rows × groups × outputs."""
+    values = np.empty((len(explained.rows), len(explained.groups), setup.outputs.shape[1]))
+    size = min(_MOST_EXACT_ROWS, items_per_chunk(values[0].nbytes, Share.BLOCK))
+    parts = [explained.rows[part] for part in slices(len(values), size)]
+    found = workers.map(partial(exact, donors=explained.background), parts, threads=True)
+    for rows, part_values in zip(parts, found, strict=True):
+        values[rows] = part_values
+    return values
+
+
+class _Orders(NamedTuple):
+    """Orders of the groups, in batches that are made when they are needed."""
+
+    batches: Iterable[list[Array]]
+    n_batches: int
+    n_orders: int  # in all
+    most_sets: int  # that the orders of one batch can start with
+
+
+def _all_orders(coalitions: list[list[int]]) -> _Orders:
+    """Return every order that keeps each coalition together."""
+    orders = [
         np.concatenate(inside)
-        for outside in permutations(teams)
+        for outside in permutations(coalitions)
         for inside in product(*map(permutations, outside))
     ]
+    return _Orders([orders], n_batches=1, n_orders=len(orders), most_sets=2 ** len(orders[0]))
 
 
-def _sampled_orders(teams: list[list[int]], n_orders: int, rng: Any) -> Iterator[list[Array]]:
-    """Yield batches of orders, each order with its reverse."""
-    n_groups = sum(map(len, teams))
-    for batch in slices(n_orders, items_per_chunk(32 * n_groups**2, Share.BLOCK)):
-        orders = [
-            np.concatenate([rng.permutation(teams[k]) for k in rng.permutation(len(teams))])
-            for _ in range(batch.start, batch.stop)
-        ]
-        yield [*chain(orders, (order[::-1] for order in orders))]
+def _sampled_orders(
+    coalitions: list[list[int]], n_orders: int, rng: np.random.RandomState
+) -> _Orders:
+    """Return random orders that keep each coalition together, and the reverse of each."""
+    n_groups = sum(map(len, coalitions))
+    size = min(n_orders, items_per_chunk(_BYTES_PER_MEMBER * n_groups**2, Share.BLOCK))
+
+    def draw_order() -> Array:
+        outside = rng.permutation(len(coalitions))
+        return np.concatenate([rng.permutation(coalitions[k]) for k in outside])
+
+    def draw_batches() -> Iterator[list[Array]]:
+        for batch in slices(n_orders, size):
+            forwards = [draw_order() for _ in range(batch.start, batch.stop)]
+            yield forwards + [order[::-1] for order in forwards]
+
+    return _Orders(
+        draw_batches(),
+        n_batches=len(range(0, n_orders, size)),
+        n_orders=2 * n_orders,
+        most_sets=2 * size * n_groups,
+    )
 
 
 def _along_orders(
-    explanation: Explanation, batches: Iterable[list[Array]], workers: Workers
+    explained: ExplainedRows, setup: OutputSetup, orders: _Orders, workers: Workers
 ) -> Array:
-    """Give one more group to the donors at each step, and charge it with the change."""
-    explained, width = explanation.explained, explanation.outputs.shape[1]
-    groups, rows = [*explained.groups.values()], np.arange(explained.n_rows)
-    values, n_orders = np.zeros((len(groups), len(rows), width)), 0
-    tasks = [
-        (orders, part)
-        for orders in batches
-        for part in slices(
-            len(rows), items_per_chunk(8 * width * len(orders) * len(groups), Share.BUFFER)
-        )
-    ]
-    alone = len(tasks) == 1  # then the job shows the progress
-    for orders, part in tasks if alone else workers.track(tasks, len(tasks)):
-        sets, steps = _prefixes(orders, groups)
-        changes = explanation.changes(
-            MeanChanges, sets, rows[part], explained.background, workers if alone else workers.quiet
-        )
-        for order, step in zip(orders, steps, strict=True):
-            values[order, part] -= np.diff(changes[step], axis=0, prepend=0)
-        n_orders += len(orders) * (part.start == 0)
-    return values.swapaxes(0, 1) / n_orders
+    """Walk along each order. At each step one more group takes the background's values.
+
+    The change in the mean output at that step is the group's part, for that order.
+    """
+    n_outputs = setup.outputs.shape[1]
+    values = np.zeros((len(explained.rows), len(explained.groups), n_outputs))
+    size = items_per_chunk(8 * n_outputs * orders.most_sets, Share.BUFFER)
+    parts = list(slices(len(values), size))
+
+    def make_tasks() -> Iterator[tuple[list[Array], _Steps, slice]]:
+        for batch in orders.batches:
+            steps = _steps_of(batch, explained.columns)
+            for part in parts:
+                yield batch, steps, part
+
+    n_tasks = orders.n_batches * len(parts)
+    for (batch, steps, part), inner in under_one_bar(make_tasks(), n_tasks, workers):
+        changes = _mean_changes(explained, setup, steps.sets, explained.rows[part], inner)
+        by_group = values[part].swapaxes(0, 1)
+        for order, path in zip(batch, steps.paths, strict=True):
+            by_group[order] -= np.diff(changes[path], axis=0, prepend=0)
+    values /= orders.n_orders
+    return values
 
 
-def _prefixes(orders: list[Array], groups: list[Array]) -> tuple[list[Array], list[list[int]]]:
-    """Return the columns of each distinct start of an order, and each order's steps among them."""
-    numbers: dict[int, int] = {}
-    sets: list[Array] = []
-    steps: list[list[int]] = []
+class _Steps(NamedTuple):
+    sets: list[Array]  # the columns of each distinct set of groups that some order starts with
+    paths: list[list[int]]  # for each order, the position in ``sets`` after each step
+
+
+def _steps_of(orders: list[Array], groups: list[Array]) -> _Steps:
+    """Find the sets along the orders. With few groups most come again, and are predicted once."""
+    steps = _Steps(sets=[], paths=[])
+    positions: dict[bytes, int] = {}
     for order in orders:
-        columns, members, end = np.concatenate([groups[g] for g in order]), 0, 0
-        steps.append([])
-        for g in order.tolist():
-            members, end = members | 1 << g, end + len(groups[g])
-            if numbers.setdefault(members, len(sets)) == len(sets):
-                sets.append(columns[:end])
-            steps[-1].append(numbers[members])
-    return sets, steps
+        columns = np.concatenate([groups[group] for group in order])
+        members = bytearray(len(groups) // 8 + 1)  # one bit for each group
+        n_columns = 0
+        path = []
+        for group in order.tolist():
+            members[group // 8] |= 1 << group % 8
+            n_columns += len(groups[group])
+            position = positions.setdefault(bytes(members), len(steps.sets))
+            if position == len(steps.sets):
+                steps.sets.append(columns[:n_columns])
+            path.append(position)
+        steps.paths.append(path)
+    return steps
+
+
+def _mean_changes(
+    explained: ExplainedRows, setup: OutputSetup, sets: list[Array], rows: Array, workers: Workers
+) -> Array:
+    """Return how the background's values move the outputs, as sets × rows × outputs."""
+    draws = for_every_row(explained.background, len(rows))
+    return setup.tally(MeanOverDonors, sets, draws, workers, rows=rows)
+
+
+def _check_values(explained: ExplainedRows, setup: OutputSetup, values: Array) -> None:
+    """Let the model have the last word, on the sum of the values and on the largest group.
+
+    The set-up has compared ``outputs`` with the model's own already.
+    """
+    if setup.algorithm.calls_the_model:
+        return
+    outputs = setup.outputs[explained.rows]
+    if explained.groups_cover_all:
+        bases = setup.outputs[explained.background].mean(axis=0)
+    else:
+        grouped = np.concatenate(explained.columns)
+        bases = outputs + _mean_changes(explained, setup, [grouped], explained.rows, Workers())[0]
+
+    # Large values may cancel in the sum, which is then only as exact as they are.
+    lengths = np.sqrt(np.einsum("igc,igc->ic", values, values))
+    allowed = _SUM_TOLERANCE * (lengths + np.abs(bases) + scale_of(setup.outputs))
+    if (np.abs(bases + values.sum(axis=1) - outputs) > allowed).any():
+        raise Declined("its Shapley values do not add up to the model's output")
+
+    sizes = np.einsum("igc,igc->g", values, values)
+    check_shuffled_outputs(setup.algorithm, explained.columns[sizes.argmax()])

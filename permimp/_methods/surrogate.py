@@ -4,21 +4,28 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import linalg
 from threadpoolctl import threadpool_limits
 
 from permimp._data import Table, as_table, combine_codes, factorize
+from permimp._data.column_values import shown_values
 from permimp._data.encoding import column_numbers
-from permimp._engine.explaining import ExplainedRows, Explanation, check_predictions
+from permimp._engine.explaining import ExplainedRows
+from permimp._engine.last_word import check_shuffled_outputs
+from permimp._engine.output_setup import OutputSetup, check_predictions, for_every_row
+from permimp._methods.local_ridge import LocalRidges, Samples
 from permimp._results.attribution import Attribution
-from permimp._scoring.tallies.outputs import AllChanges
+from permimp._scoring.tallies.outputs import AllOutputs
 from permimp._utils.arrays import Array, slices
 from permimp._utils.checks import check_count, check_size
 from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.seeds import as_random_state
 from permimp._utils.workers import Workers
 
-_KERNEL_WIDTH = 0.75
+_QUARTILES = (25, 50, 75)
+_MISSING_BIN = len(_QUARTILES) + 1
+_LEAST_BATCH = 256  # samples; an algorithm is set up for each batch
+_MOST_IN_FIRST_BATCH = 5000
+_MOST_ROWS_AT_ONCE = 64
 
 
 def local_surrogate(
@@ -46,84 +53,171 @@ def local_surrogate(
     ----------
     n_samples : int, default=5000
         The samples that each row's model is fitted on. The first is the row itself.
+    algorithm : str, default="auto"
+        As in ``permutation_importance``. ``"brute"`` only ever calls the model.
 
     Returns
     -------
     Attribution
-        With ``fidelity``, the weighted R² of each row's model. Where it is low, the values say
-        little about the model.
+        With ``fidelity``, the weighted R² of each row's model, and ``fidelity_by_output``. Where
+        it is low, the values say little about the model.
     """
     check_count("n_samples", n_samples, 2)
-    workers, rng = Workers(n_jobs, verbose), as_random_state(random_state)
+    workers = Workers(n_jobs, verbose)
+    rng = as_random_state(random_state)
     explained = ExplainedRows.check(
-        estimator, X, background, response_method, feature_groups, feature_names, rng
+        estimator,
+        X,
+        background,
+        response_method=response_method,
+        feature_groups=feature_groups,
+        feature_names=feature_names,
+        rng=rng,
     )
-    table, groups, rows = explained.table, [*explained.groups.values()], np.arange(explained.n_rows)
-    check_predictions(len(rows) * int(n_samples), "Explain fewer rows, or lower n_samples.")
-    check_size("n_samples", 8 * n_samples, len(groups))
-    donors = rng.choice(explained.background, (len(groups), n_samples - 1))
-    codes = np.array([_likeness(table, columns, explained.background) for columns in groups])
-    drawn = np.take_along_axis(codes, donors, axis=1).T.copy()
+    n_rows = len(explained.rows)
+    check_predictions(n_rows * int(n_samples), "Explain fewer rows, or lower n_samples.")
+    check_size("n_samples", 8 * n_samples, len(explained.groups))
 
-    # All rows share the samples. Their outputs too, unless some columns stay the row's own.
-    both = table.append(as_table(table.scramble(groups, donors)))
-    samples, grouped = np.arange(table.n_rows, both.n_rows), np.concatenate(groups)
-    shared = len(grouped) == table.n_columns
-    explanation = Explanation(explained, both, n_samples * (1 if shared else len(rows)), algorithm)
+    # All rows share the samples, which are kept as each group's position in the background.
+    picks = _draw_picks(explained, n_samples - 1, rng)
+    edges = {j: _bin_edges(explained, j) for j in np.concatenate(explained.columns).tolist()}
+    codes = np.array([_bin_codes(explained.table, group, edges) for group in explained.columns])
+    samples = Samples(codes[:, explained.rows], codes[:, explained.background], picks)
 
-    def fit_all() -> list[Array]:
-        outputs = explanation.outputs
-        fits: list[tuple[Array, Array, float]] = []
-        n_rows = min(64, items_per_chunk(outputs[samples].nbytes, Share.BLOCK))
-        for part in workers.track(list(slices(len(rows), n_rows))):
-            nearby = np.broadcast_to(outputs[samples], (len(rows[part]), *outputs[samples].shape))
-            if not shared:
-                changes = explanation.changes(
-                    AllChanges, [grouped], rows[part], samples, workers.quiet
-                )
-                nearby = changes[0].swapaxes(0, 1) + outputs[part, None]
-            tasks = [*zip(codes.T[part], outputs[part], nearby, strict=True)]
-            fit = partial(_fit, drawn, explanation.response.columns)
-            with threadpool_limits(1):  # BLAS rounds differently with more threads
-                fits += workers.quiet.map(fit, tasks, threads=True)
-        return [np.array(field) for field in zip(*fits, strict=True)]
-
-    values, intercepts, fidelity = explanation.run(
-        fit_all, lambda found: explanation.check_top_group(found[0])
+    # The progress bar goes to the slower half, which is the first if each row needs predictions.
+    shared = explained.groups_cover_all
+    setup, ridges = _sum_samples(
+        explained, samples, algorithm, workers.quiet if shared else workers
     )
-    return explanation.result(values, intercepts, "local coefficient", [], fidelity=fidelity)
+    solvers = workers if shared else workers.quiet
+    with threadpool_limits(1):  # BLAS rounds differently with more threads
+        slopes, intercepts, missed, spread = ridges.solve_all(solvers)
+
+    counted = setup.response.columns
+    return explained.result(
+        setup,
+        slopes,
+        setup.outputs[explained.rows] + intercepts,
+        quantity="local coefficient",
+        notes=[],
+        fidelity=_r2(missed[:, counted].sum(axis=1), spread[:, counted].sum(axis=1)),
+        fidelity_by_output=setup.response.pick(_r2(missed, spread)),
+        _bin_edges=[_shown_edges(explained.table, group, edges) for group in explained.columns],
+    )
 
 
-def _likeness(table: Table, columns: Array, background: Array) -> Array:
+def _r2(missed: Array, spread: Array) -> Array:
+    """An output that never varies is fitted perfectly."""
+    return 1 - missed / np.where(spread == 0, 1, spread)
+
+
+def _draw_picks(explained: ExplainedRows, n_samples: int, rng: np.random.RandomState) -> Array:
+    """Return groups × samples, in as few bytes as the size of the background allows."""
+    n_choices = len(explained.background)
+    picks = np.empty((len(explained.groups), n_samples), np.min_scalar_type(n_choices))
+    for of_group in picks:
+        of_group[:] = rng.choice(n_choices, n_samples)
+    return picks
+
+
+def _bin_edges(explained: ExplainedRows, j: int) -> Array | None:
+    """Return a column's quartiles in the background, or None if only equal values are alike."""
+    numbers = column_numbers(explained.table, j)
+    if numbers is None or numbers.ndim > 1:
+        return None
+    known = numbers[explained.background]
+    known = known[np.isfinite(known)]
+    if len(np.unique(known)) <= 2:  # the quartiles of a flag may put both values in one bin
+        return None
+    return np.percentile(known, _QUARTILES)
+
+
+def _shown_edges(table: Table, columns: Array, edges: dict[int, Array | None]) -> Array | None:
+    """Return a lone column's edges. For dates, each is the last date that its bin holds."""
+    j = columns[0]
+    quartiles = edges[j]
+    if len(columns) > 1 or quartiles is None:
+        return None
+    if table.column(j).dtype.kind not in "mM":
+        return quartiles
+    numbers = column_numbers(table, j)
+    assert numbers is not None
+    order = np.argsort(numbers)
+    return shown_values(table, j, order[numbers[order].searchsorted(quartiles, side="right") - 1])
+
+
+def _bin_codes(table: Table, columns: Array, edges: dict[int, Array | None]) -> Array:
     """Number the rows, so that those with one number count as alike in these columns."""
 
-    def codes(j: int) -> Array:
+    def codes_of(j: int) -> Array:
         numbers = column_numbers(table, j)
         if numbers is None or numbers.ndim > 1:
             return table.codes(np.array([j]))
-        known = numbers[background][np.isfinite(numbers[background])]
-        if len(np.unique(known)) <= 2:  # the quartiles of a flag need not part its two values
-            return factorize(np.nan_to_num(numbers + 0.0, nan=np.inf))
-        quartiles = np.percentile(known, [25, 50, 75]).searchsorted(numbers)
-        return np.where(np.isnan(numbers), 4, quartiles)
+        quartiles = edges[j]
+        if quartiles is None:
+            return np.nan_to_num(numbers + 0.0, nan=np.inf)  # all NaN are alike, as are 0 and -0
+        return np.where(np.isnan(numbers), _MISSING_BIN, quartiles.searchsorted(numbers))
 
-    return combine_codes((factorize(codes(j)) for j in columns), table.n_rows).astype(np.int32)
+    by_column = (factorize(codes_of(j)) for j in columns)
+    return combine_codes(by_column, table.n_rows).astype(np.int32)
 
 
-def _fit(
-    drawn: Array, counted: slice, task: tuple[Array, Array, Array]
-) -> tuple[Array, Array, float]:
-    """Fit weighted ridge regression with α = 1. Return its slopes, its intercept and its R²."""
-    own, output, nearby = task
-    alike = np.vstack([np.ones(len(own), dtype=bool), drawn == own])
-    unlike = len(own) - np.count_nonzero(alike, axis=1)
-    weights = np.sqrt(np.exp(-unlike / (_KERNEL_WIDTH**2 * len(own))))
-    # Both are counted from the row, so that what never varies is exactly 0.
-    inputs, targets = alike - 1.0, np.vstack([output, nearby]) - output
-    centre, level = (weights @ values / weights.sum() for values in (inputs, targets))
-    inputs, targets = (np.sqrt(weights)[:, None] * v for v in (inputs - centre, targets - level))
-    slopes = linalg.solve(
-        inputs.T @ inputs + np.eye(len(own)), inputs.T @ targets, check_finite=False
-    )
-    missed, total = (np.square(v[:, counted]).sum() for v in (inputs @ slopes - targets, targets))
-    return slopes, output + level - (centre + 1) @ slopes, 1 - missed / (total or 1)
+def _sum_samples(
+    explained: ExplainedRows, samples: Samples, algorithm: str, workers: Workers
+) -> tuple[OutputSetup, LocalRidges]:
+    """Predict the samples in batches, and add them to the regressions. Also return a set-up."""
+    table = explained.table
+    n_samples = samples.picks.shape[1]
+    n_predictions = n_samples * (1 if explained.groups_cover_all else len(explained.rows))
+
+    def set_up(batch: slice) -> OutputSetup:
+        donors = explained.background[samples.picks[:, batch]]
+        both = table.append(as_table(table.scramble(explained.columns, donors)))
+        return explained.set_up(both, n_predictions=n_predictions, algorithm=algorithm)
+
+    def batch_size(n_outputs: int) -> int:
+        sample_bytes = max(table.row_bytes, 8 * len(explained.groups), 8 * n_outputs)
+        return max(_LEAST_BATCH, items_per_chunk(sample_bytes, Share.BLOCK))
+
+    # Only the first batch tells how many outputs there are.
+    first = slice(0, min(n_samples, _MOST_IN_FIRST_BATCH, batch_size(n_outputs=1)))
+    setup = set_up(first)
+    n_outputs = setup.outputs.shape[1]
+    ridges = LocalRidges(samples, n_outputs)
+    _add_batch(explained, setup, ridges, first, workers)
+    size = batch_size(n_outputs)
+    for start in range(first.stop, n_samples, size):
+        batch = slice(start, start + size)
+        setup = set_up(batch)
+        _add_batch(explained, setup, ridges, batch, workers.quiet)
+    return setup, ridges
+
+
+def _add_batch(
+    explained: ExplainedRows,
+    setup: OutputSetup,
+    ridges: LocalRidges,
+    batch: slice,
+    workers: Workers,
+) -> None:
+    """The samples of the batch are the last rows of the set-up's table."""
+    samples = np.arange(explained.table.n_rows, len(setup.outputs))
+    grouped = np.concatenate(explained.columns)
+    if not explained.groups_cover_all:
+        setup.run(lambda: check_shuffled_outputs(setup.algorithm, grouped))
+
+    def predict_near(rows: Array) -> Array:
+        """Return rows × samples × outputs."""
+        if explained.groups_cover_all:  # nothing of the row is left, so all rows get the same
+            outputs = setup.outputs[samples]
+            return np.broadcast_to(outputs, (len(rows), *outputs.shape))
+        draws = for_every_row(samples, len(rows))
+        return setup.tally(AllOutputs, [grouped], draws, workers.quiet, rows=rows)[0].swapaxes(0, 1)
+
+    size = min(_MOST_ROWS_AT_ONCE, items_per_chunk(setup.outputs[samples].nbytes, Share.BLOCK))
+    for part in workers.track(list(slices(len(explained.rows), size))):
+        rows = explained.rows[part]
+        nearby = setup.run(partial(predict_near, rows))
+        with threadpool_limits(1):
+            for row, outputs in zip(rows, nearby, strict=True):
+                ridges.add(row, batch, outputs - setup.outputs[row])

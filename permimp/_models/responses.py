@@ -1,22 +1,32 @@
 """Which of a model's outputs to explain."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from permimp._models.kinds import prediction_kind, tags_of
 from permimp._models.model import Function, Model
+from permimp._models.wrappers import final_estimator
 from permimp._utils.arrays import Array
 
 RESPONSE_METHODS = ("auto", "predict_proba", "decision_function", "predict")
-_TITLES = {"predict": "prediction", "decision_function": "raw score", "margin": "raw score"}
+RAW_SCORE_FIRST = ("margin", "decision_function", "predict_proba", "predict")
+
+_TITLES = {
+    "predict_proba": "probability",
+    "decision_function": "raw score",
+    "margin": "raw score",
+}
 
 
 def find_method(model: Model, response_method: str, preferred: tuple[str, ...]) -> str:
     """Return the model's method for a response. For "auto", the first preferred that it has."""
     responses = preferred if response_method == "auto" else (response_method,)
-    for method in filter(None, map(model.method_for, responses)):
-        return method
+    for response in responses:
+        if method := model.method_for(response):
+            return method
     kind = "function" if isinstance(model, Function) else type(model.core).__name__
     wanted = " or ".join(response for response in responses if response != "margin")
     raise ValueError(
@@ -25,14 +35,34 @@ def find_method(model: Model, response_method: str, preferred: tuple[str, ...]) 
     )
 
 
+def log_link(model: Model) -> Callable[[Array], Array] | None:
+    """Return the log that turns ``predict`` back into the model's raw score, if there is one.
+
+    scikit-learn's regressors have no method that gives that score.
+    """
+    if isinstance(model, Function):
+        return None
+    last = final_estimator(model.core)
+    match prediction_kind(last):
+        case "sklearn.PoissonRegressor" | "sklearn.GammaRegressor":
+            return np.log
+        case "sklearn.TweedieRegressor":
+            is_log = last.link == "log" or (last.link == "auto" and last.power > 0)
+            return np.log if is_log else None
+        case "sklearn.HistGradientBoostingRegressor" | "sklearn.MLPRegressor":
+            return np.log if getattr(last, "loss", None) in ("poisson", "gamma") else None
+        case "sklearn.TransformedTargetRegressor":
+            return last.func if last.func in (np.log, np.log1p) else None
+    return None
+
+
 @dataclass(frozen=True)
 class Response:
-    """The outputs of one method. Of two classes, only the second counts."""
+    """The outputs of one method that count. Of a target's two classes, only the second does."""
 
-    method: str
-    title: str
-    columns: slice
-    names: list[str]  # of those outputs; one has a name only if it is a class
+    title: str  # such as "probability"
+    columns: slice | list[int]  # of the method's outputs
+    names: list[str]  # of those columns; a lone output has a name only if it is a class
 
     @classmethod
     def of(cls, model: Model, method: str, outputs: Array) -> Self:
@@ -41,20 +71,66 @@ class Response:
                 f"Only numbers can be averaged, but {method} gives labels such as "
                 f"{outputs.flat[0]!r}. Choose a response_method that gives numbers."
             )
-        flat = outputs.reshape(len(outputs), -1)
-        shares = flat.shape[1] > 1 and flat.min() >= 0 and np.allclose(flat.sum(axis=1), 1)
-        title = "probability" if shares or method == "predict_proba" else _TITLES.get(method)
-        two = flat.shape[1] == 2 and title == "probability"
-        columns, width = slice(1, 2) if two else slice(None), 1 if two else flat.shape[1]
-        by_class = isinstance(model.classes, np.ndarray) and method != "predict"
-        classes = [*model.classes] if by_class else []
-        classes = classes[1:] if len(classes) == 2 else classes
-        names = [f"output {k}" for k in range(width)] if width > 1 else [""]
-        if len(classes) == width:
-            names = [f"class {label}" for label in classes]
-        return cls(method, title or "prediction", columns, names)
+        outputs = outputs.reshape(len(outputs), -1)
+        width = outputs.shape[1]
+        if method == "predict_proba" and _has_classes_by_target(model, width):
+            return cls("probability", *_columns_by_target(model.classes))
+
+        title = _TITLES.get(method, "prediction")
+        columns = slice(None)
+        if _are_class_probabilities(model, method, outputs):
+            title = "probability"
+            if width == 2:
+                columns = slice(1, 2)
+                width = 1
+        return cls(title, columns, _names(model, method, width))
 
     def pick(self, values: Array) -> Array:
         """Keep the outputs that count, on the last axis, and drop that axis if one is left."""
         values = values[..., self.columns]
         return values[..., 0] if values.shape[-1] == 1 else values
+
+
+def _are_class_probabilities(model: Model, method: str, outputs: Array) -> bool:
+    """Tell whether the columns are the classes of one target. Labels or targets are not.
+
+    A function does not say, so there it is enough that each row sums to 1.
+    """
+    tags = tags_of(model.core)
+    is_typed = tags is not None and tags.estimator_type is not None
+    if is_typed and method != "predict_proba":
+        return False
+    has_labels = getattr(final_estimator(model.core), "multilabel_", False)
+    if has_labels or isinstance(model.classes, list):
+        return False
+    if outputs.shape[1] == 1 or (outputs < 0).any():
+        return False
+    sums = outputs.sum(axis=1)
+    return np.allclose(sums[~np.isnan(sums)], 1)
+
+
+def _has_classes_by_target(model: Model, width: int) -> bool:
+    """Tell whether the outputs are the probabilities of several targets, side by side."""
+    return isinstance(model.classes, list) and sum(map(len, model.classes)) == width
+
+
+def _columns_by_target(classes: list[Any]) -> tuple[list[int], list[str]]:
+    """Return the columns that count, and their names."""
+    columns = []
+    names = []
+    start = 0
+    for target, labels in enumerate(classes):
+        for position in [1] if len(labels) == 2 else range(len(labels)):
+            columns.append(start + position)
+            names.append(f"target {target}, class {labels[position]}")
+        start += len(labels)
+    return columns, names
+
+
+def _names(model: Model, method: str, width: int) -> list[str]:
+    if isinstance(model.classes, np.ndarray) and method != "predict":
+        if len(model.classes) == width:
+            return [f"class {label}" for label in model.classes]
+        if len(model.classes) == 2 and width == 1:
+            return [f"class {model.classes[1]}"]
+    return [""] if width == 1 else [f"output {k}" for k in range(width)]

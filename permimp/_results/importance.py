@@ -54,7 +54,11 @@ class ImportanceResult(Displayed):
         the first fold's rows come first.
     curves : dict or None
         From ``partial_dependence_importance``, a dict from name to ``(values, means)`` for the
-        groups of one column, sorted by value and thinned to at most 200 points.
+        groups of one column, in the order of the values. Without ``grid_resolution``, numbers are
+        thinned to 200 points, and labels to the 200 commonest.
+    surfaces : dict or None
+        From the same, a dict from name to ``(first values, second values, means)`` for the groups
+        of two columns. ``means[i, j]`` is for the i-th first and the j-th second value.
     order : list of str or None
         From ``multipass_importance``, the names as they were chosen.
     null_importances : ndarray of shape (n_groups, n_permutations) or None
@@ -75,6 +79,7 @@ class ImportanceResult(Displayed):
     row_importances: Array | None = None
     rows: Array | None = None
     curves: dict[str, tuple[Array, Array]] | None = None
+    surfaces: dict[str, tuple[Array, Array, Array]] | None = None
     order: list[str] | None = None
     null_importances: Array | None = None
     _meaning: Meaning = field(default_factory=Meaning)
@@ -138,9 +143,8 @@ class ImportanceResult(Displayed):
         came from. Where a few rows have large losses, the upper bound lies further out.
         """
         check_share("level", level)
-        return interval(
-            self.importances_mean, *self._error_and_dof("intervals"), self._errors.skew, level
-        )
+        error, dof = self._error_and_dof("intervals")
+        return interval(self.importances_mean, error, dof, self._errors.skew, level)
 
     def p_values(self, correction: str | None = None, *, method: str | None = None) -> Array:
         """Return one-sided p-values, for the hypothesis that a group's importance is at most 0.
@@ -203,7 +207,9 @@ class ImportanceResult(Displayed):
             standard_error=errors.standard_error,
             row_importances=row_importances,
             rows=self.rows,
-            _meaning=replace(self._meaning, best=None, outputs=(), row_details=None),
+            _meaning=replace(
+                self._meaning, best=None, row_details=None, curve_details={}, pairs={}
+            ),
             _errors=errors,
         )
 
@@ -250,8 +256,10 @@ class ImportanceResult(Displayed):
                 f"scaled({kind!r}) needs a positive importance, and there is none. "
                 "Read importances_mean instead."
             )
+        if kind == "top":
+            return means / np.nanmax(means)
         clipped = means.clip(0)
-        return 100 * clipped / np.nansum(clipped) if kind == "percent" else means / np.nanmax(means)
+        return 100 * clipped / np.nansum(clipped)
 
     def by(self, labels: Any) -> dict[Any, "ImportanceResult"]:
         """Return one result for each class or segment of the rows. It needs ``per_row=True``.
@@ -281,8 +289,8 @@ class ImportanceResult(Displayed):
         weights = details.weights[members]
         shares = weights / weights.sum()
         return ImportanceResult(
-            self.names,
-            self.groups,
+            list(self.names),
+            dict(self.groups),
             (shares @ self.row_importances[members])[:, None],
             baseline=float((self._meaning.best or 0) - shares @ details.losses[members]),
             scoring=self.scoring,

@@ -44,6 +44,7 @@ def _from_flat(old: dict[str, Any]) -> dict[str, Any]:
     errors = {new: old[name] for name, new in _OLD_ERRORS.items() if name in old}
     errors["standard_error"] = old.get("standard_error")
 
+    # Those versions had one wording for a score and a loss, and changed it when they showed it.
     quantity = old.get("_quantity", "drop in {}").replace("{}", "{metric}")
     meaning["quantity"] = quantity.replace("drop in", "{drop} in").replace("gain in", "{gain} in")
     by_row = old.get("_rows")

@@ -19,7 +19,7 @@ class Ranking:
     values: Array
     intervals: Array | None
     p_values: Array | None
-    null: Array | None
+    null: Array | None  # the values with y shuffled
     origin: float = 0  # the value of a group that does not matter
 
     @property
@@ -42,12 +42,11 @@ class Ranking:
 
     def columns(self) -> dict[str, Any]:
         unknown = np.full(len(self.names), np.nan)
-        lower, upper = (unknown, unknown) if self.intervals is None else self.intervals.T
         return {
             "feature": self.names,
             "importance": self.means,
             "std": self.values.std(axis=1),
-            "lower": lower,
-            "upper": upper,
+            "lower": unknown if self.intervals is None else self.intervals[:, 0],
+            "upper": unknown if self.intervals is None else self.intervals[:, 1],
             "p_value": unknown if self.p_values is None else self.p_values,
         }

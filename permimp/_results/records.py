@@ -1,7 +1,7 @@
 """The two private parts of a result: what its values are, and how sure they are."""
 
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self, TypedDict
 
 import numpy as np
 
@@ -17,6 +17,16 @@ class RowDetails(NamedTuple):
     losses: Array  # without a shuffle
 
 
+class CurveDetails(TypedDict, total=False):
+    """What the chart of a curve shows beside it. Results from before version 0.3 have none."""
+
+    deciles: Array  # of a number or a date
+    central_range: Array  # the two values between which 95% of the rows lie
+    shares: Array  # for labels, the share of the rows that have each
+    n_values: int  # distinct ones in the column, which may be more than the curve has
+    at_missing: Array  # the mean output for a missing value, if the column has any
+
+
 @dataclass(frozen=True, kw_only=True)
 class Meaning:
     """What the values of a result are."""
@@ -29,6 +39,9 @@ class Meaning:
     best: float | None = None  # the score of a perfect model, if the values are drops in score
     outputs: tuple[str, ...] = ()  # the names of what ``curves`` show, such as "class 2"
     row_details: RowDetails | None = None
+    curve_details: dict[str, CurveDetails] = field(default_factory=dict)
+    # By name, the two groups of each interaction, or the two columns of each surface.
+    pairs: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     def in_words(self, scoring: str) -> str:
         """Say what the values are, such as "rise in log loss"."""

@@ -7,10 +7,14 @@ import numpy as np
 
 from permimp._results.charts.bars import draw_ranking
 from permimp._results.charts.curves import draw_curves
+from permimp._results.charts.heatmap import draw_pairs
+from permimp._results.charts.surfaces import draw_surfaces
 from permimp._results.ranking import Ranking
 from permimp._results.tables import as_frame, as_html, as_text
 from permimp._results.text import capitalised, counted, printable
 from permimp._utils.checks import check_choice
+
+_USUAL_TOP = {"bar": 30, "box": 30, "heatmap": 20, "curves": 9, "surface": 6}
 
 
 class Displayed:
@@ -21,25 +25,37 @@ class Displayed:
         """Say in plain words what the values are, such as "Rise in log loss"."""
         return capitalised(printable(self._meaning.in_words(self.scoring)))
 
+    @property
+    def _metric(self: Any) -> str:
+        return printable(self._meaning.metric_title or self.scoring)
+
     def _facts(self: Any) -> list[str]:
         """Say what the values start from, and how much was measured."""
-        baseline = -self.baseline if self._meaning.is_loss else self.baseline
-        facts = [f"baseline {baseline + 0.0:.4g}"] if np.isfinite(baseline) else []
-        facts += [] if self.rows is None else [counted(len(np.unique(self.rows)), "row")]
+        facts = []
+        if np.isfinite(self.baseline):
+            baseline = -self.baseline if self._meaning.is_loss else self.baseline
+            facts.append(f"baseline {baseline:z.4g}")
+        if self.rows is not None:
+            facts.append(counted(len(np.unique(self.rows)), "row"))
+
         part = self.folds[0] if self.folds else self
-        count = part.importances.shape[1]
-        repeats = [counted(count, part._meaning.column)] if count > 1 else []
-        repeats = ["exact"] if part._meaning.column == "exact" else repeats
-        if self.folds and count > 1:
-            return [*facts, f"{counted(len(self.folds), 'fold')} of {repeats[0]}"]
-        return facts + [counted(len(self.folds), "fold")] * bool(self.folds) + repeats
+        n_columns = part.importances.shape[1]
+        sizes = [counted(len(self.folds), "fold")] if self.folds else []
+        if n_columns > 1:
+            sizes.append(counted(n_columns, part._meaning.column))
+        if sizes:
+            facts.append(" of ".join(sizes))
+        if part._meaning.column == "exact" and n_columns == 1:
+            facts.append("exact")
+        return facts
 
     def _ranking(self: Any) -> Ranking:
         means = self.importances_mean
         order = np.argsort(-means, kind="stable")
         if self.order is not None:
             order = np.array([self.names.index(name) for name in self.order])
-        known, null = self.standard_error is not None, self.null_importances
+        has_errors = self.standard_error is not None
+        null = self.null_importances
         return Ranking(
             label=self._label,
             facts=self._facts(),
@@ -48,32 +64,34 @@ class Displayed:
             names=[self.names[k] for k in order],
             means=means[order],
             values=self.importances[order],
-            intervals=self.confidence_interval()[order] if known else None,
-            p_values=self.p_values()[order] if known or null is not None else None,
+            intervals=self.confidence_interval()[order] if has_errors else None,
+            p_values=self.p_values()[order] if has_errors or null is not None else None,
             null=None if null is None else null[order],
         )
 
     def _scaled_ranking(self: Any, scale: str) -> Ranking:
         """Put every number on a scale of ``scaled``, whose divisor is taken as known."""
         check_choice("scale", scale, (None, "percent", "top", "ratio"))
-        ranking, means, scaled = self._ranking(), self.importances_mean, self.scaled(scale)
-        origin, least = float(scale == "ratio"), 0 if scale == "percent" else -np.inf
+        ranking = self._ranking()
+        scaled = self.scaled(scale)
+        origin = 0.0
         if scale == "ratio":
-            factor, metric = (
-                1 / (self._meaning.best - self.baseline),
-                self._meaning.metric_title or self.scoring,
-            )
-            loss = printable(metric if self._meaning.best == 0 else f"1 − {metric}")
+            best = self._meaning.best
+            origin = 1.0
+            factor = 1 / (best - self.baseline)
+            loss = self._metric if best == 0 else f"1 − {self._metric}"
             label = f"Ratio of {loss}, shuffled to baseline"
         else:
-            factor = np.nanmax(scaled) / np.nanmax(means)
+            factor = np.nanmax(scaled) / np.nanmax(self.importances_mean)
             unit = "in percent of the total" if scale == "percent" else "relative to the largest"
             label = f"{ranking.label}, {unit}"
-        moved = {
-            field: np.maximum(origin + factor * numbers, least)
-            for field in ("means", "values", "intervals", "null")
-            if (numbers := getattr(ranking, field)) is not None
-        }
+
+        least = 0 if scale == "percent" else -np.inf
+        moved = {}
+        for field in ("means", "values", "intervals", "null"):
+            numbers = getattr(ranking, field)
+            if numbers is not None:
+                moved[field] = np.maximum(origin + factor * numbers, least)
         return replace(ranking, label=label, origin=origin, **moved)
 
     def to_frame(self, library: str = "pandas") -> Any:
@@ -101,32 +119,48 @@ class Displayed:
 
         Parameters
         ----------
-        kind : {"bar", "box", "curves"}
-            Bars with their intervals; a box plot of the columns of ``importances``; or, for
-            ``partial_dependence_importance``, a panel with each group's curve. Then the first
-            panel is returned, and the others are in ``ax.figure.axes``.
+        kind : {"bar", "box", "heatmap", "curves", "surface"}
+            Bars with their intervals, or a box plot of the columns of ``importances``.
+            ``"heatmap"`` is the matrix of ``interaction_importance``. The last two draw a panel
+            for each curve or surface of ``partial_dependence_importance``. They return the first
+            panel, and the others are in ``ax.figure.axes``.
         top : int, None or "auto"
-            Draw only this many groups, and say how many are hidden. By default 30, or 9 curves.
+            Draw only this many groups, and say how many are hidden. By default 30 bars, 20 rows of
+            the matrix, 9 curves or 6 surfaces.
         threshold : float, optional
             Mark this value with a line, and grey out the groups that are not above it.
         scale : {"percent", "top", "ratio"}, optional
             Draw the values of ``scaled``. The threshold is then on that scale too.
         ax : matplotlib axes, optional
         """
-        check_choice("kind", kind, ("bar", "box", "curves"))
-        ranking = self._ranking() if scale is None else self._scaled_ranking(scale)
-        count: Any = (9 if kind == "curves" else 30) if top == "auto" else top
-        if kind != "curves":
-            return draw_ranking(ranking, kind, count, threshold, ax)
-        if not self.curves or scale is not None or threshold is not None:
+        check_choice("kind", kind, _USUAL_TOP)
+        count: Any = _USUAL_TOP[kind] if top == "auto" else top
+        if kind in ("bar", "box"):
+            ranking = self._ranking() if scale is None else self._scaled_ranking(scale)
+            return draw_ranking(ranking, kind=kind, top=count, threshold=threshold, ax=ax)
+        if scale is not None or threshold is not None:
+            raise ValueError(f"kind={kind!r} takes neither scale nor threshold.")
+
+        meaning = self._meaning
+        ranking = self._ranking()
+        if kind == "heatmap":
+            if not meaning.pairs or self.surfaces is not None:
+                raise ValueError(
+                    'kind="heatmap" needs a result of interaction_importance with pairs, other '
+                    'than "rest". For several results side by side, use plot_comparison.'
+                )
+            return draw_pairs(ranking, meaning.pairs, top=count, ax=ax)
+
+        panels = self.curves if kind == "curves" else self.surfaces
+        if not panels:
+            size = "one column" if kind == "curves" else "two columns"
             raise ValueError(
-                'kind="curves" needs a result of partial_dependence_importance with groups of one '
-                "column, and takes neither scale nor threshold."
+                f"kind={kind!r} needs a result of partial_dependence_importance with "
+                f"feature_groups of {size}."
             )
-        curves = {name: self.curves[name] for name in ranking.names if name in self.curves}
-        return draw_curves(
-            curves, [*self._meaning.outputs], self._meaning.metric_title or self.scoring, count, ax
-        )
+        ranked = {name: panels[name] for name in ranking.names if name in panels}
+        draw: Any = draw_curves if kind == "curves" else draw_surfaces
+        return draw(ranked, meaning, response=self._metric, top=count, ax=ax)
 
     def __repr__(self) -> str:
         return as_text(self._ranking())

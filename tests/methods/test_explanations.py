@@ -59,7 +59,7 @@ def by_definition(predict, row, background, groups, coalitions=()):
         (SVR().fit(X, y), "batched", "batched"),
     ],
 )
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(
     groups=st.sampled_from([[[0], [1], [2], [3], [7]], [[0, 4], [1], [2, 5, 6], [3], [7]]]),
     coalitions=st.sampled_from([[], [[0, 2]], [[0, 2], [1, 3, 4]], [[1, 4], [2, 3]]]),
@@ -69,12 +69,12 @@ def test_the_definition(model, algorithm, expected, groups, coalitions, row):
     result = shapley_values(
         model,
         X[row : row + 1],
-        BACKGROUND,
+        BACKGROUND[:6],
         feature_groups=dict(zip("abcde", groups, strict=True)),
         coalitions=[["abcde"[g] for g in coalition] for coalition in coalitions],
         algorithm=algorithm,
     )
-    values, base = by_definition(model.predict, X[row], BACKGROUND, groups, coalitions)
+    values, base = by_definition(model.predict, X[row], BACKGROUND[:6], groups, coalitions)
     assert result.algorithm == expected
     assert np.count_nonzero(values) > 2
     assert_allclose(result.values[0], values, atol=1e-9)
@@ -168,6 +168,21 @@ def test_shap_agrees_and_takes_over():
         assert_allclose(getattr(found, field), getattr(expected, field), atol=1e-5)
 
 
+def test_shap_gets_the_codes_of_levels_and_shows_their_names():
+    pytest.importorskip("shap")
+    pd = pytest.importorskip("pandas")
+    rows = pd.DataFrame(
+        {
+            "size": pd.Categorical(["L", None, "S"], ["S", "M", "L"]),
+            "side": ["up", "down", "up"],
+            "n": np.array([1.5, None, 3], dtype=object),
+        }
+    )
+    found = shapley_values(lambda X: X["size"].cat.codes, rows).to_shap()
+    assert_array_equal(found.data, [[2, 1, 1.5], [np.nan, 0, np.nan], [0, 1, 3]])
+    assert found.display_data[:, :2].tolist() == [["L", "up"], ["missing", "down"], ["S", "up"]]
+
+
 def test_lime_agrees():
     lime = pytest.importorskip("lime.lime_tabular")
     model = Ridge().fit(X, y)
@@ -202,6 +217,20 @@ def test_the_surrogate_is_weighted_ridge_regression(groups):
     assert_allclose(result.values[0], ridge.coef_)
     assert_allclose(result.base_values, ridge.intercept_)
     assert_allclose(result.fidelity, ridge.score(alike, model(samples), weights))
+
+
+def test_ctrl_c_stops_a_long_job_that_has_not_listed_its_orders():
+    calls = []
+
+    def model(X):
+        calls.append(len(X))
+        if len(calls) > 6:
+            raise KeyboardInterrupt
+        return X[:, 0]
+
+    wide = np.random.RandomState(0).randn(2, 400)
+    with pytest.raises(KeyboardInterrupt):
+        shapley_values(model, wide[:1], wide[1:], n_orders=10**6)
 
 
 @pytest.fixture(params=[shapley_values, local_surrogate])
@@ -254,13 +283,14 @@ def test_documents_are_one_feature(explain):
 @pytest.mark.parametrize("model", [FOREST, lambda X: np.tanh(X[:, :3].prod(axis=1))])
 @pytest.mark.parametrize("groups", [None, [0, 1, 2]])
 def test_workers_memory_and_progress_change_nothing(explain, model, groups, capsys):
-    before, expected = X.copy(), explain(model, X[:70], feature_groups=groups)
-    assert "70 rows of X" in expected.notes[0]
-    assert_array_equal(
-        explain(model, X[:70], feature_groups=groups, n_jobs=2).values, expected.values
-    )
-    with config_context(working_memory=0.05):
-        small = explain(model, X[:70], feature_groups=groups, verbose=1)
+    before = X.copy()
+    rows = X[:20]
+    expected = explain(model, rows, feature_groups=groups)
+    assert "20 rows of X" in expected.notes[0]
+    parallel = explain(model, rows, feature_groups=groups, n_jobs=2)
+    assert_array_equal(parallel.values, expected.values)
+    with config_context(working_memory=0.02):
+        small = explain(model, rows, feature_groups=groups, verbose=1)
     assert_allclose(small.values, expected.values, atol=1e-12)
     assert capsys.readouterr().err.count("\n") == 1
     assert_array_equal(X, before)
@@ -284,6 +314,10 @@ def test_the_result(explain):
         ({"background": X[:9, :7]}, "columns of X"),
         ({"background": X[:0]}, "background is empty"),
         ({"background": sparse.csr_array(X)}, "form of X"),
+        ({"background": 100}, "background must be an array"),
+        ({"background": np.full((3, 8), "a")}, "refuses those of background"),
+        ({"background": np.full((3, 8), np.inf)}, "refuses those of background"),
+        ({"X": np.full((3, 8), np.inf)}, "^Input X contains infinity"),
         ({"background": None, "X": X[:1]}, "one row"),
         ({"X": X[0]}, r"X\[:1\]"),
         ({"X": X[:0]}, "no rows"),

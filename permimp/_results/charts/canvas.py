@@ -1,6 +1,7 @@
 """Axes, colours and text that all charts share. They follow the style that is in force."""
 
 from collections.abc import Sequence
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,15 @@ from permimp._utils.checks import check_count
 GREY = "0.62"
 PLAIN = {"parse_math": False, "usetex": False}  # names are text, whatever signs they hold
 LONGEST_NAME = 45
+LONGEST_LABEL = 30  # under a column, or in a key
+LETTER_INCHES = 0.08  # the usual width of a letter
+WIDE_LETTER_INCHES = 0.1  # the same where texts must not touch
+ROW_MARGIN = 0.6  # above the first row and below the last, in rows
+
+_ROWS_IN_SIGHT = 60  # the foot of a longer chart needs scrolling
+_KEY_ROWS = 20
+_MOST_TEXT_SHARE = 0.4  # of the width, for the values beside the bars
+_LEAST_SLANTED_INCHES = 0.2  # between slanted labels
 
 
 def new_axes(ax: Any, size: tuple[float, float]) -> Any:
@@ -31,7 +41,8 @@ def divide(ax: Any, count: int, n_columns: int, **shared: Any) -> list[Any]:
     """Cut the place of ``ax`` into panels. It becomes the first of them."""
     if count == 1:
         return [ax]
-    place, shape = ax.get_subplotspec(), (-(-count // n_columns), n_columns)
+    place = ax.get_subplotspec()
+    shape = ceil(count / n_columns), n_columns
     if place is None:
         left, bottom, right, top = ax.get_position().extents
         grid = ax.figure.add_gridspec(*shape, left=left, bottom=bottom, right=right, top=top)
@@ -52,7 +63,9 @@ def palette(count: int) -> list[Any]:
 
     if count <= len(rcParams["axes.prop_cycle"]):
         return [f"C{k}" for k in range(count)]
-    return [*colormaps["turbo"].resampled(max(256, 2 * count))(np.linspace(0.08, 0.95, count))]
+    rainbow = colormaps["turbo"]
+    rainbow = rainbow.resampled(max(rainbow.N, 2 * count))
+    return list(rainbow(np.linspace(0.08, 0.95, count)))  # both ends are almost black
 
 
 def count_shown(names: Sequence[Any], top: int | None) -> int:
@@ -61,13 +74,15 @@ def count_shown(names: Sequence[Any], top: int | None) -> int:
 
 
 def name_inches(names: Sequence[str]) -> float:
-    return 0.08 * max(len(shorten(name, LONGEST_NAME)) for name in names)
+    return LETTER_INCHES * max(len(shorten(name, LONGEST_NAME)) for name in names)
 
 
 def named_rows(names: Sequence[str], top: int | None, ax: Any, inches: float) -> tuple[Any, int]:
-    """Return axes with the names down the side, and how many of them there is room for."""
+    """Return axes with the names down the side, and their count. A row is ``inches`` high."""
     count = count_shown(names, top)
-    ax = new_axes(ax, (6.4 + name_inches(names[:count]), 1.5 + inches * count))
+    width = 6.4 + name_inches(names[:count])
+    height = 1.5 + inches * count
+    ax = new_axes(ax, (width, height))
     ax.set_yticks(range(count), [shorten(name, LONGEST_NAME) for name in names[:count]], **PLAIN)
     say_hidden(ax, count, len(names))
     return ax, count
@@ -81,10 +96,10 @@ def say_hidden(ax: Any, count: int, total: int) -> None:
 def finish_rows(ax: Any, label: str, legend: str, count: int, origin: float = 0) -> Any:
     ax.axvline(origin, color=ink(ax), linewidth=0.8)
     ax.set_xlabel(label + (f"\n({legend})" if legend else ""), **PLAIN)
-    ax.set_ylim(count - 0.4, -0.6)
+    ax.set_ylim(count - 1 + ROW_MARGIN, -ROW_MARGIN)
     ax.spines[["top", "right", "left"]].set_visible(False)
     ax.tick_params(axis="y", length=0)
-    if count > 60:  # the foot of so long a chart is out of sight
+    if count > _ROWS_IN_SIGHT:
         ax.tick_params(axis="x", top=True, labeltop=True)
     return ax
 
@@ -97,14 +112,34 @@ def write_values(ax: Any, texts: Sequence[str], ends: Array, places: Array) -> N
         ax.annotate(text, (end, place), color=ink(ax), **style, **PLAIN)
     ax.autoscale(axis="x")
     low, high = ax.get_xlim()
-    inches = ax.get_position().width * ax.figure.get_figwidth()
-    share = min(0.4, (0.2 + 0.1 * max(map(len, texts), default=0)) / inches)
-    ax.set_xlim(low, max(high, low + (ends.max(initial=low) - low) / (1 - share)))
+    n_letters = max(map(len, texts), default=0) + 2  # with a gap on each side
+    text_share = min(_MOST_TEXT_SHARE, WIDE_LETTER_INCHES * n_letters / inches_of(ax)[0])
+    longest_bar = ends.max(initial=low) - low
+    ax.set_xlim(low, max(high, low + longest_bar / (1 - text_share)))
+
+
+def inches_of(ax: Any) -> Array:
+    """Return the width and the height of the axes."""
+    return ax.get_position().size * ax.figure.get_size_inches()
+
+
+def name_columns(ax: Any, places: Any, names: Sequence[str], **style: Any) -> None:
+    """Write names along the foot, slanted or upright if they would touch."""
+    labels = [shorten(name, LONGEST_LABEL) for name in names]
+    inches = inches_of(ax)[0] / max(len(labels), 1)
+    if inches < _LEAST_SLANTED_INCHES:
+        style |= {"rotation": 90, "size": "x-small"}
+    elif WIDE_LETTER_INCHES * max(map(len, labels), default=0) > inches:
+        style |= {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+    ax.set_xticks(places, labels, **style, **PLAIN)
 
 
 def add_legend(ax: Any, handles: Sequence[Any], titles: Sequence[str]) -> None:
     """Put a key beside the axes, where it hides nothing. A title may start with an underscore."""
-    place = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "ncols": -(-len(titles) // 20)}
-    key = ax.legend(handles, [""] * len(titles), frameon=False, fontsize="small", **place)
+    place = {"loc": "upper left", "bbox_to_anchor": (1.01, 1)}
+    n_columns = ceil(len(titles) / _KEY_ROWS)
+    key = ax.legend(
+        handles, [""] * len(titles), ncols=n_columns, frameon=False, fontsize="small", **place
+    )
     for text, title in zip(key.get_texts(), titles, strict=True):
-        text.set(text=shorten(title, 30), **PLAIN)
+        text.set(text=shorten(title, LONGEST_LABEL), **PLAIN)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import date
+from math import ceil
 from numbers import Real
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from permimp._results.charts import canvas
 from permimp._results.charts.bars import add_bars
 from permimp._results.charts.canvas import PLAIN
+from permimp._results.charts.heatmap import draw_cells
 from permimp._results.importance import ImportanceResult
 from permimp._results.ranking import Ranking
 from permimp._results.text import capitalised, number_style, shorten
@@ -17,6 +19,13 @@ from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice
 
 Rankings = dict[Any, Ranking]
+
+_LEAST_WIDTH = 5  # inches
+_LEAST_HEIGHT = 3
+_WIDEST_MAP = 24
+_CLUSTER_HEIGHT = 0.8  # of one group's bars together, in rows
+_MOST_TICKS = 24
+_MOST_NUMBER_TICKS = 13  # with more numbers as keys, matplotlib chooses round ones
 
 
 def plot_comparison(
@@ -59,30 +68,43 @@ def plot_comparison(
     if kind == "heatmap" and set(shown) <= set(results):  # a matrix of columns against columns
         shown = [key for key in results if key in shown]
 
-    n_panels, most = len(by_metric), max(map(len, by_metric.values()))
-    side, titles = canvas.name_inches(shown), canvas.name_inches([*map(str, results)])
-    size = {
-        "bar": (2.4 + side + titles + 3.6 * n_panels, 1.7 + (0.1 + 0.17 * most) * len(shown)),
-        "line": (1.8 + side + 5.2 * n_panels, 4.4),
-        "heatmap": (
-            2.6 + titles + min(24, 0.6 * len(shown)),
-            side + n_panels * (1.2 + 0.36 * most),
-        ),
-    }[kind]
-    ax = canvas.new_axes(ax, (max(size[0], 5), max(size[1], 3)))
-    panels = canvas.divide(ax, n_panels, 1 if kind == "heatmap" else n_panels)
-    keys = [*results] if kind == "bar" else shown
+    n_panels = len(by_metric)
+    ax = canvas.new_axes(ax, _figure_size(kind, list(by_metric.values()), shown))
+    panels = canvas.divide(ax, n_panels, n_columns=1 if kind == "heatmap" else n_panels)
+    keys = list(results) if kind == "bar" else shown  # each has a colour of its own
     colours = dict(zip(keys, canvas.palette(len(keys)), strict=True))
-    draw = {"bar": _bars, "line": _lines, "heatmap": _heatmap}[kind]
     handles: dict[Any, Any] = {}
     for panel, (label, rankings) in zip(panels, by_metric.items(), strict=True):
-        handles |= draw(panel, label, rankings, shown, colours)
-        if kind == "bar" and panel is not ax:
-            panel.tick_params(axis="y", labelleft=False)
+        if kind == "bar":
+            handles |= _bars(panel, label, rankings, shown, colours)
+            panel.tick_params(axis="y", labelleft=panel is ax)
+        elif kind == "line":
+            handles |= _lines(panel, label, rankings, shown, colours)
+        else:
+            draw_cells(panel, _grid(rankings, shown)[0], list(map(str, rankings)), shown)
+            panel.set_title(label, loc="left", **PLAIN)
     if handles:
-        canvas.add_legend(panels[-1], [handles[key] for key in keys], [*map(str, keys)])
+        canvas.add_legend(panels[-1], [handles[key] for key in keys], list(map(str, keys)))
     canvas.say_hidden(panels[-1], len(shown), len(names))
     return ax
+
+
+def _figure_size(kind: str, by_metric: list[Rankings], names: list[str]) -> tuple[float, float]:
+    """Return inches: room for margins, for the texts, and for each panel, bar or cell."""
+    n_panels = len(by_metric)
+    n_results = max(map(len, by_metric))
+    for_names = canvas.name_inches(names)
+    for_titles = canvas.name_inches([str(key) for rankings in by_metric for key in rankings])
+    if kind == "bar":
+        width = 2.4 + for_names + for_titles + 3.6 * n_panels
+        height = 1.7 + (0.1 + 0.17 * n_results) * len(names)
+    elif kind == "line":
+        width = 1.8 + for_names + 5.2 * n_panels
+        height = 4.4
+    else:
+        width = 2.6 + for_titles + min(_WIDEST_MAP, 0.6 * len(names))
+        height = for_names + n_panels * (1.2 + 0.36 * n_results)
+    return max(width, _LEAST_WIDTH), max(height, _LEAST_HEIGHT)
 
 
 def _ranked_names(by_metric: list[Rankings]) -> list[str]:
@@ -115,25 +137,33 @@ def _matched(ranking: Ranking, names: Sequence[str]) -> tuple[Array, Array]:
 
 
 def _whisker_legend(rankings: Rankings, marks: str) -> str:
-    meanings = dict.fromkeys(ranking.whiskers[1] for ranking in rankings.values())
-    if len(meanings) == 1:
-        return "".join(f"{marks}: {meaning}" for meaning in meanings if meaning)
-    titled = ((shorten(str(key), 30), r.whiskers[1]) for key, r in rankings.items())
-    return "\n".join(f"{title}: {meaning or f'no {marks}'}" for title, meaning in titled)
+    meanings = {key: ranking.whiskers[1] for key, ranking in rankings.items()}
+    if len(set(meanings.values())) == 1:
+        meaning = next(iter(meanings.values()))
+        return f"{marks}: {meaning}" if meaning else ""
+    return "\n".join(
+        f"{shorten(str(key), canvas.LONGEST_LABEL)}: {meaning or f'no {marks}'}"
+        for key, meaning in meanings.items()
+    )
 
 
 def _bars(ax: Any, label: str, rankings: Rankings, names: list[str], colours: Any) -> dict:
-    canvas.named_rows(names, None, ax, 0)
-    style = number_style(_grid(rankings, names)[0], 3)
-    height, handles, written = 0.8 / len(rankings), {}, []
+    """Return what stands for each result in the key."""
+    canvas.named_rows(names, top=None, ax=ax, inches=0)
+    style = number_style(_grid(rankings, names)[0], digits=3)
+    height = _CLUSTER_HEIGHT / len(rankings)
+    handles = {}
+    texts = []
+    all_ends = []
+    all_places = []
     for k, (key, ranking) in enumerate(rankings.items()):
         shown, places = _matched(ranking, names)
-        places = places - 0.4 + (k + 0.5) * height
-        ends = add_bars(ax, ranking, shown, places, height=height, color=colours[key])
+        places = places - _CLUSTER_HEIGHT / 2 + (k + 0.5) * height
+        all_ends.append(add_bars(ax, ranking, shown, places, height=height, color=colours[key]))
+        all_places.append(places)
+        texts += [format(mean, style) for mean in ranking.means[shown]]
         handles[key] = ax.containers[-1]
-        written.append(([format(mean, style) for mean in ranking.means[shown]], ends, places))
-    texts, ends, places = map(np.concatenate, zip(*written, strict=True))
-    canvas.write_values(ax, [*texts], ends, places)
+    canvas.write_values(ax, texts, np.concatenate(all_ends), np.concatenate(all_places))
     if len(rankings) == 1:
         ax.set_title(capitalised(", ".join(ranking.facts[:2])), loc="left", size="small", **PLAIN)
     canvas.finish_rows(ax, label, _whisker_legend(rankings, "lines"), len(names))
@@ -141,58 +171,27 @@ def _bars(ax: Any, label: str, rankings: Rankings, names: list[str], colours: An
 
 
 def _lines(ax: Any, label: str, rankings: Rankings, names: list[str], colours: Any) -> dict:
-    keys, handles = [*rankings], {}
-    numbers = all(isinstance(key, Real) and not isinstance(key, bool) for key in keys)
-    dates = all(isinstance(key, date | np.datetime64) for key in keys)
-    x = np.array(keys) if numbers or dates else np.arange(len(keys))
+    """Return what stands for each group in the key."""
+    keys = list(rankings)
+    are_numbers = all(isinstance(key, Real) and not isinstance(key, bool) for key in keys)
+    are_dates = all(isinstance(key, date | np.datetime64) for key in keys)
+    x = np.array(keys) if are_numbers or are_dates else np.arange(len(keys))
     order = np.argsort(x, kind="stable")
-    for name, (means, low, high) in zip(
-        names, _grid(rankings, names).transpose(2, 0, 1), strict=True
-    ):
-        (handles[name],) = ax.plot(x[order], means[order], marker=".", color=colours[name])
-        ax.fill_between(x[order], low[order], high[order], color=colours[name], alpha=0.18, lw=0)
-    if dates:
+    grid = _grid(rankings, names)[:, order]
+    handles = {}
+    for k, name in enumerate(names):
+        means, low, high = grid[..., k]
+        (handles[name],) = ax.plot(x[order], means, marker=".", color=colours[name])
+        ax.fill_between(x[order], low, high, color=colours[name], alpha=0.18, linewidth=0)
+
+    if are_dates:
         ax.tick_params(axis="x", rotation=30)
-    elif not numbers or len(keys) <= 13:
-        step = -(-len(keys) // 24)
-        _column_names(ax, x[::step], [f"{key:g}" if numbers else str(key) for key in keys[::step]])
+    elif not are_numbers or len(keys) <= _MOST_NUMBER_TICKS:
+        step = ceil(len(keys) / _MOST_TICKS)
+        texts = [f"{key:g}" if are_numbers else str(key) for key in keys[::step]]
+        canvas.name_columns(ax, x[::step], texts)
     legend = _whisker_legend(rankings, "bands")
     ax.set_ylabel(label + (f"\n({legend})" if legend else ""), **PLAIN)
     ax.axhline(0, color=canvas.ink(ax), linewidth=0.8)
     ax.spines[["top", "right"]].set_visible(False)
     return handles
-
-
-def _heatmap(ax: Any, label: str, rankings: Rankings, names: list[str], colours: Any) -> dict:
-    means = _grid(rankings, names)[0]
-    largest = np.abs(np.nan_to_num(means)).max() or 1
-    image = ax.imshow(means, cmap="RdBu", vmin=-largest, vmax=largest, aspect="auto")
-    key = ax.figure.colorbar(image, ax=ax, fraction=0.06, pad=0.02)
-    key.ax.set_ylim(min(0, np.nan_to_num(means).min()), largest)
-    ax.set_title(label, loc="left", **PLAIN)
-    titles = [shorten(str(title), canvas.LONGEST_NAME) for title in rankings]
-    ax.set_yticks(range(len(titles)), titles, **PLAIN)
-    _column_names(ax, np.arange(len(names)), names)
-    ax.spines[:].set_visible(False)
-    ax.tick_params(length=0)
-    ax.grid(False)
-
-    style = number_style(means, 2)
-    texts = {at: format(mean, style) for at, mean in np.ndenumerate(means) if np.isfinite(mean)}
-    width, height = ax.get_position().size * ax.figure.get_size_inches() / means.shape[::-1]
-    if height > 0.16 and width > 0.075 * max(map(len, texts.values()), default=0):
-        for (row, column), text in texts.items():
-            colour = "white" if abs(means[row, column]) > 0.6 * largest else "black"
-            ax.text(column, row, text, ha="center", va="center", size="small", color=colour)
-    return {}
-
-
-def _column_names(ax: Any, places: Array, names: Sequence[str]) -> None:
-    labels = [shorten(name, 30) for name in names]
-    inches = ax.get_position().width * ax.figure.get_figwidth() / len(labels)
-    style: dict[str, Any] = {}
-    if 0.1 * max(map(len, labels)) > inches:
-        style = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-    if inches < 0.2:
-        style = {"rotation": 90, "size": "x-small"}
-    ax.set_xticks(places, labels, **style, **PLAIN)

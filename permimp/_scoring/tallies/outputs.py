@@ -12,16 +12,12 @@ from permimp._utils.arrays import Array
 
 @dataclass(frozen=True)
 class Watched:
-    """The outputs whose changes are summed."""
+    """The outputs that a tally follows."""
 
     method: str
     unshuffled: Array  # of the rows of the job
-
-
-@dataclass(frozen=True)
-class WatchedCurves(Watched):
-    weights: Array  # of the rows, with mean 1
-    points: list[Array]  # for each group, the rows at whose values to read the curve
+    weights: Array | None = None  # of those rows, with sum 1, for a mean over them
+    points: list[Array] | None = None  # for each group, the rows at whose values to read its curve
 
 
 class Curve(NamedTuple):
@@ -33,44 +29,75 @@ class OutputTally(Tally):
     def __init__(self, watched: Watched, scope: Scope) -> None:
         super().__init__(watched, scope)
         self.watched = watched
-        self.n_rows = len(watched.unshuffled)
-        self.width = watched.unshuffled[0].size
+        self.n_outputs = watched.unshuffled[0].size
+        self.own = watched.unshuffled[scope.span]
 
-    def _change(self, block: Block) -> tuple[Array, slice]:
-        """Return how the outputs move, as groups × repeats × rows × outputs, and which rows."""
-        first = self.scope.span.start
-        own = self.watched.unshuffled[self.scope.span]
-        change = np.subtract(block.dense(self.watched.method, own), own[block.rows], dtype=float)
-        rows = slice(first + block.rows.start, first + block.rows.stop)
-        return change.reshape(*block.shape, -1), rows
+    def _outputs(self, block: Block) -> Array:
+        """Return the block's outputs, as groups × repeats × rows × outputs."""
+        return block.dense(self.watched.method, self.own).reshape(*block.shape, -1)
+
+    def _changes(self, block: Block) -> Array:
+        """Return how far those outputs are from the rows' own."""
+        own = self.own[block.rows].reshape(-1, self.n_outputs)
+        return np.subtract(self._outputs(block), own, dtype=float)
+
+    def _mean_changes(self, block: Block) -> Array:
+        """Return the block's part of the mean change over all rows: groups × repeats × outputs."""
+        assert self.watched.weights is not None
+        weights = self.watched.weights[self.scope.span][block.rows]
+        return np.einsum("gkic,i->gkc", self._changes(block), weights)
+
+
+class _ByRow(OutputTally):
+    """Keeps values for each row, on the last axis but one. A task holds only its own rows."""
+
+    def __init__(self, watched: Watched, scope: Scope, *shape: int) -> None:
+        super().__init__(watched, scope)
+        self.values = np.zeros((*shape, len(self.own), self.n_outputs))
+        self.totals["values"] = self.values
+        self._merged: list[Array] = []
+
+    def merge(self, totals: dict[str, Array]) -> None:
+        self._merged.append(totals["values"])
 
     def finish(self) -> Array:
-        return self.totals["changes"]
+        return np.concatenate(self._merged, axis=-2) if self._merged else self.values
 
 
-class MeanChanges(OutputTally):
-    """Its outcome is groups × rows × outputs: the mean over the donors."""
-
-    def __init__(self, watched: Watched, scope: Scope) -> None:
-        super().__init__(watched, scope)
-        self.totals["changes"] = np.zeros((len(scope.groups), self.n_rows, self.width))
-
-    def add(self, block: Block) -> None:
-        change, rows = self._change(block)
-        self.totals["changes"][block.groups, rows] += change.sum(axis=1) / self.n_repeats
-
-
-class AllChanges(OutputTally):
+class AllOutputs(_ByRow):
     """Its outcome is groups × repeats × rows × outputs."""
 
     def __init__(self, watched: Watched, scope: Scope) -> None:
-        super().__init__(watched, scope)
-        shape = len(scope.groups), self.n_repeats, self.n_rows, self.width
-        self.totals["changes"] = np.zeros(shape)
+        super().__init__(watched, scope, len(scope.groups), scope.draws.n_repeats)
 
     def add(self, block: Block) -> None:
-        change, rows = self._change(block)
-        self.totals["changes"][:, self.repeats][block.groups, block.repeats, rows] = change
+        under_way = self.values[:, self.repeats]
+        under_way[block.groups, block.repeats, block.rows] = self._outputs(block)
+
+
+class MeanOverDonors(_ByRow):
+    """Its outcome is the mean change of each row's outputs, as groups × rows × outputs."""
+
+    def __init__(self, watched: Watched, scope: Scope) -> None:
+        super().__init__(watched, scope, len(scope.groups))
+
+    def add(self, block: Block) -> None:
+        self.values[block.groups, block.rows] += self._changes(block).sum(axis=1) / self.n_repeats
+
+
+class MeanOverRows(OutputTally):
+    """Its outcome is the mean change in each repeat, as groups × repeats × outputs."""
+
+    def __init__(self, watched: Watched, scope: Scope) -> None:
+        super().__init__(watched, scope)
+        self.totals["changes"] = np.zeros((len(scope.groups), self.n_repeats, self.n_outputs))
+
+    def add(self, block: Block) -> None:
+        under_way = self.totals["changes"][:, self.repeats]
+        under_way[block.groups, block.repeats] += self._mean_changes(block)
+
+    def finish(self) -> Array:
+        return self.totals["changes"]
 
 
 class Curves(OutputTally):
@@ -79,38 +106,30 @@ class Curves(OutputTally):
     Its outcome is a ``Curve`` for each group.
     """
 
-    watched: WatchedCurves
-
-    def __init__(self, watched: WatchedCurves, scope: Scope) -> None:
+    def __init__(self, watched: Watched, scope: Scope) -> None:
         super().__init__(watched, scope)
         self._curves: list[Curve] = []
         for group, codes in enumerate(scope.donor_codes):
-            self.totals[f"curve {group}"] = np.zeros((codes.max() + 1, self.width))
+            self.totals[f"curve {group}"] = np.zeros((codes.max() + 1, self.n_outputs))
 
     @classmethod
     def takes_terms(cls, watched: Watched, additive: Additive) -> bool:
         return additive.plain or watched.method == "decision_function"
 
     def add(self, block: Block) -> None:
-        change, rows = self._change(block)
-        sums = np.einsum("kic,i->kc", change[0], self.watched.weights[rows])
-        self.totals[f"curve {block.groups[0]}"][block.repeats] += sums / self.n_rows
+        (group,) = block.groups
+        self.totals[f"curve {group}"][block.repeats] += self._mean_changes(block)[0]
 
     def add_terms(self, terms: Array, additive: Additive) -> None:
         for group, term in enumerate(terms):
-            term = term - term[0]
-            centred = term - np.average(term, weights=self.watched.weights)
-            self._add_curve(group, centred[:, None])
+            self._add_curve(group, _centred(term[:, None], self.watched.weights))
 
-    def _add_curve(self, group: int, by_row: Array) -> None:
-        weights = self.watched.weights
-        values = by_row - by_row[0]  # so that a flat curve gives exactly 0
-        values -= np.average(values, axis=0, weights=weights)
-        std = np.sqrt(np.average(values**2, axis=0, weights=weights))
+    def _add_curve(self, group: int, by_donor: Array) -> None:
+        assert self.watched.points is not None
         points = self.watched.points[self.scope.groups[group]]
-        self._curves.append(Curve(std, by_row[points]))
+        self._curves.append(Curve(weighted_std(by_donor, self.watched.weights), by_donor[points]))
 
-    def finish(self) -> list[Curve]:  # type: ignore[override]
+    def finish(self) -> list[Curve]:
         for group, codes in enumerate(self.scope.donor_codes):
             self._add_curve(group, self.totals[f"curve {group}"][codes])
         return self._curves
@@ -118,3 +137,13 @@ class Curves(OutputTally):
     @classmethod
     def join(cls, outcomes: list[list[Curve]]) -> list[Curve]:
         return [curve for curves in outcomes for curve in curves]
+
+
+def weighted_std(values: Array, weights: Array | None) -> Array:
+    """Return the standard deviation of each column."""
+    return np.sqrt(np.average(_centred(values, weights) ** 2, axis=0, weights=weights))
+
+
+def _centred(values: Array, weights: Array | None) -> Array:
+    values = values - values[0]  # so that equal values give exactly 0
+    return values - np.average(values, axis=0, weights=weights)

@@ -1,0 +1,266 @@
+"""Which groups act together in the model."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from itertools import combinations
+from math import comb
+from typing import Any
+
+import numpy as np
+from sklearn.utils.random import sample_without_replacement
+
+from permimp._data import Dataset, Groups, resolve_groups
+from permimp._data.groups import unique_names
+from permimp._engine.interactions import Interactions, Pair
+from permimp._engine.last_word import check_shuffled_outputs
+from permimp._engine.output_setup import OutputSetup
+from permimp._engine.reporting import make_result, notes_of
+from permimp._models.model import as_model
+from permimp._models.responses import RAW_SCORE_FIRST, RESPONSE_METHODS, find_method, log_link
+from permimp._results.importance import ImportanceResult
+from permimp._results.records import Errors, Meaning
+from permimp._utils.arrays import Array
+from permimp._utils.checks import check_choice, check_count, check_size, count_samples, is_integer
+from permimp._utils.errors import listing
+from permimp._utils.seeds import as_random_state, draw_seed
+from permimp._utils.workers import Workers
+
+_FORMS = 'a count of at least 2, a list of pairs such as [("a", "b")], or "rest"'
+
+
+def interaction_importance(
+    estimator: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    pairs: Any = 10,
+    response_method: str = "auto",
+    n_repeats: int = 5,
+    max_samples: int | float = 1.0,
+    sample_weight: Any = None,
+    feature_groups: Any = None,
+    feature_names: Any = None,
+    algorithm: str = "auto",
+    n_jobs: int | None = None,
+    random_state: Any = None,
+    verbose: int = 0,
+) -> ImportanceResult:
+    """Measure how strongly pairs of groups interact in the model.
+
+    A row takes group a, group b, and then both from one donor. D is the change in the output for
+    both, less the changes for each alone, so it is 0 unless the model joins a and b. The strength
+    is ``sqrt(mean(D²)) / 2``, over the rows and the outputs. ``y`` is not used. The other
+    arguments are those of ``permutation_importance``.
+
+    Parameters
+    ----------
+    pairs : int, list of pairs or "rest", default=10
+        A count measures all pairs among that many groups, those that interact most with the other
+        columns. A list names each pair's groups, or gives their positions. ``"rest"`` measures
+        each group against all other columns.
+    response_method : {"auto", "decision_function", "predict_proba", "predict"}
+        ``"auto"`` takes the raw score, so that a link is not taken for an interaction. For a
+        regressor with a log link, that is the log of its prediction. A model without a raw score
+        gives its probabilities, or else its predictions.
+    sample_weight : array-like, optional
+        A row and its donor count as much as the product of their weights.
+    algorithm : str, default="auto"
+        As in ``permutation_importance``. ``"brute"`` only ever calls the model.
+
+    Returns
+    -------
+    ImportanceResult
+        In the units of the response, with names such as ``"a × b"`` or ``"a × rest"``. A column of
+        ``importances`` is one repeat's strength. ``plot(kind="heatmap")`` draws the pairs.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from permimp import interaction_importance
+    >>> X = np.random.RandomState(0).randn(5000, 3)
+    >>> def price(X):
+    ...     return 3 * X[:, 0] * X[:, 1] + X[:, 2] ** 2
+    >>> result = interaction_importance(price, X, random_state=0)
+    >>> dict(zip(result.names, result.importances_mean.round().tolist()))
+    {'x0 × x1': 3.0, 'x0 × x2': 0.0, 'x1 × x2': 0.0}
+    """
+    check_choice("response_method", response_method, RESPONSE_METHODS)
+    check_count("n_repeats", n_repeats)
+    workers = Workers(n_jobs, verbose)
+    rng = as_random_state(random_state)
+    seed = draw_seed(rng)
+    data = Dataset.check(X, y, sample_weight, feature_names)
+    groups = resolve_groups(feature_groups, data.table, data.names)
+    columns = list(groups.values())
+    wanted = _check_pairs(pairs, groups)
+    n_sets = _count_sets(wanted, len(groups))
+    check_size("n_repeats or pairs", n_sets, n_repeats)
+
+    model = as_model(estimator, data.table)
+    method = find_method(model, response_method, RAW_SCORE_FIRST)
+    link = log_link(model) if response_method == "auto" else None
+    data = _sample_rows(data, max_samples, rng)
+    n_predictions = n_sets * n_repeats * data.table.n_rows
+    setup = OutputSetup(model, data.table, method, n_predictions=n_predictions, algorithm=algorithm)
+    interactions = Interactions(
+        setup=setup,
+        groups=columns,
+        weights=data.weights,
+        link=link,
+        n_repeats=n_repeats,
+        seed=seed,
+        workers=workers,
+    )
+
+    def measure() -> tuple[list[Pair] | None, Array]:
+        if wanted == "rest":
+            return None, interactions.with_rest()
+        chosen = wanted if isinstance(wanted, list) else _screen(interactions, wanted)
+        return chosen, interactions.of_pairs(chosen)
+
+    def check_strongest(found: tuple[list[Pair] | None, Array]) -> None:
+        chosen, strengths = found
+        top = int(strengths.mean(axis=1).argmax())
+        moved = columns[top] if chosen is None else interactions.columns_of(chosen[top])
+        check_shuffled_outputs(setup.algorithm, moved)
+
+    chosen, strengths = setup.run(measure, check_strongest)
+    setup.warn_of_doubts(strengths)
+
+    names = list(groups)
+    if chosen is None:
+        members = {}
+        measured = {f"{name} × rest": groups[name] for name in names}
+    else:
+        titles = unique_names(f"{names[a]} × {names[b]}" for a, b in chosen)
+        by_title = dict(zip(titles, chosen, strict=True))
+        members = {title: (names[a], names[b]) for title, (a, b) in by_title.items()}
+        measured = {title: interactions.columns_of(pair) for title, pair in by_title.items()}
+    return make_result(
+        measured,
+        strengths,
+        baseline=np.nan,
+        scoring=method,
+        algorithm=setup.algorithm.name,
+        notes=_notes_on_count(wanted, len(groups), len(measured)) + notes_of(setup.algorithm),
+        rows=data.positions,
+        meaning=Meaning(
+            quantity="strength of interaction in the {metric}",
+            metric_title="log of the prediction" if link else setup.response.title,
+            pairs=members,
+        ),
+        errors=Errors(
+            missing_because="Interactions describe the model and test nothing against y. Use "
+            "permutation_importance for that."
+        ),
+    )
+
+
+def _check_pairs(pairs: Any, groups: Groups) -> Any:
+    """Return "rest", a count of groups, or a list of pairs of positions."""
+    if isinstance(pairs, str) and pairs == "rest":
+        return pairs
+    if is_integer(pairs) and pairs >= 2:
+        if len(groups) < 2:
+            raise ValueError(
+                f"A pair needs two groups, and there is only {listing(list(groups))}. Give more "
+                'columns or feature_groups, or use pairs="rest".'
+            )
+        return min(int(pairs), len(groups))
+    items = list(pairs) if _is_collection(pairs) else []
+    listed = [list(item) if _is_collection(item) else [] for item in items]
+    if not listed or any(len(pair) != 2 for pair in listed):
+        raise ValueError(f"pairs must be {_FORMS}; got {pairs!r}.")
+
+    names = list(groups)
+    positions = {name: k for k, name in enumerate(names)}
+    found: dict[frozenset[int], Pair] = {}
+    for first, second in listed:
+        a = _position(first, positions)
+        b = _position(second, positions)
+        if _overlap(groups[names[a]], groups[names[b]]):
+            raise ValueError(
+                f"pairs has {names[a]!r} with {names[b]!r}, which share a column. The two groups "
+                "of a pair must not overlap."
+            )
+        if frozenset((a, b)) in found:
+            raise ValueError(f"pairs has {names[a]!r} with {names[b]!r} twice. List it once.")
+        found[frozenset((a, b))] = a, b
+    return list(found.values())
+
+
+def _is_collection(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
+
+
+def _position(group: Any, positions: dict[str, int]) -> int:
+    """Return the position of a group. An integer is always a position."""
+    n_groups = len(positions)
+    if is_integer(group):
+        if not -n_groups <= group < n_groups:
+            raise ValueError(
+                f"pairs has position {group}, which is out of range: there are {n_groups} groups, "
+                f"0 to {n_groups - 1}."
+            )
+        return int(group) % n_groups
+    if str(group) not in positions:
+        close = get_close_matches(str(group), positions)
+        hint = f"Did you mean {listing(close)}?" if close else f"There are {listing([*positions])}."
+        raise ValueError(f"pairs has the unknown group {group!r}. {hint}")
+    return positions[str(group)]
+
+
+def _overlap(first: Array, second: Array) -> bool:
+    return not set(first.tolist()).isdisjoint(second.tolist())
+
+
+def _count_sets(wanted: Any, n_groups: int) -> int:
+    """Count, at most, the sets of columns that each row takes from its donor."""
+    if wanted == "rest":
+        return n_groups
+    if isinstance(wanted, list):
+        return len(wanted) + min(2 * len(wanted), n_groups)
+    screened = n_groups if wanted < n_groups else 0
+    return screened + wanted + comb(wanted, 2)
+
+
+def _sample_rows(data: Dataset, max_samples: Any, rng: np.random.RandomState) -> Dataset:
+    n_rows = data.table.n_rows
+    count = count_samples(max_samples, n_rows)
+    if count < n_rows:
+        data = data.take(sample_without_replacement(n_rows, count, random_state=rng))
+    if data.weights is not None and np.count_nonzero(data.weights) < 2:
+        raise ValueError(
+            f"A row needs a donor, but sample_weight is above 0 in fewer than 2 of the {count} "
+            "rows that are measured. Give more rows a weight, or raise max_samples."
+        )
+    return data
+
+
+def _screen(interactions: Interactions, count: int) -> list[Pair]:
+    """Return the pairs among the ``count`` groups that interact most with the other columns."""
+    groups = interactions.groups
+    chosen = list(range(len(groups)))
+    if count < len(groups):
+        strengths = interactions.with_rest().mean(axis=1)
+        chosen = sorted(np.argsort(-strengths, kind="stable")[:count].tolist())
+    pairs = [(a, b) for a, b in combinations(chosen, 2) if not _overlap(groups[a], groups[b])]
+    if not pairs:
+        raise ValueError(
+            f"The {count} groups all overlap each other, and the two of a pair must not. Change "
+            'feature_groups, raise pairs, or use pairs="rest".'
+        )
+    return pairs
+
+
+def _notes_on_count(wanted: Any, n_groups: int, n_pairs: int) -> list[str]:
+    """Say which pairs a count has left out."""
+    notes = []
+    if is_integer(wanted) and wanted < n_groups:
+        notes.append(
+            f"These are the pairs among the {wanted} of {n_groups} groups that interact most with "
+            "the rest."
+        )
+    if is_integer(wanted) and n_pairs < comb(wanted, 2):
+        notes.append("Pairs of groups that share a column are left out.")
+    return notes
