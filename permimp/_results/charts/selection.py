@@ -10,42 +10,85 @@ from permimp._results.importance import ImportanceResult
 from permimp._results.text import number_style, printable
 from permimp._utils.arrays import Array
 
-_MOST_BARS, _LEAST_DROPPED = 40, 8
+_MOST_BARS = 40
+_USUAL_BARS = 20  # a small selection is filled up to this with dropped groups
+_LEAST_DROPPED = 8
+_KEPT_AFTER_GAP = 4  # the last of the kept groups, which show where the cut falls
+_ROW_INCHES = 0.26
 _COLOURS = ("C0", "C1", "C2", "C4", "C9", "C8", "C6", "C5", "C3")  # grey is for dropped groups
+_GAP = -1  # stands for the row that marks the kept groups which are not drawn
+
+_CURVE_INCHES = (6.4, 4)
+_MOST_ON_LINEAR_AXIS = 30
+_MOST_WITH_FINE_TICKS = 5000
 
 
 def draw_rounds(rounds: Sequence[ImportanceResult], confirmed: Mapping[str, int], ax: Any) -> Any:
     """Draw the kept groups by round, and below them the dropped ones that came closest."""
-    names, last = rounds[0].names, len(rounds) - 1
-    stages = np.array([confirmed.get(name, last + 1) for name in names])
-    deciding = np.minimum(stages, last), np.arange(len(names))
-    means = np.array([result.importances_mean for result in rounds])[deciding]
-    bounds = np.array([result.confidence_interval() for result in rounds])[deciding]
+    names = rounds[0].names
+    never = len(rounds)  # stands for the round of a dropped group, and so sorts last
+    kept_in = np.array([confirmed.get(name, never) for name in names])
+    deciding_round = np.minimum(kept_in, len(rounds) - 1)
+    everyone = np.arange(len(names))
+    means = np.array([result.importances_mean for result in rounds])[deciding_round, everyone]
     means[~np.isfinite(means)] = np.nan
+    bounds = np.array([result.confidence_interval() for result in rounds])[deciding_round, everyone]
 
-    kept, dropped = np.split(np.lexsort([-means, stages]), [len(confirmed)])
-    dropped = dropped[: max(_LEAST_DROPPED, _MOST_BARS // 2 - len(kept))]
-    shown = np.append(kept[: _MOST_BARS - len(dropped)], dropped)
-    ax, count = canvas.named_rows([names[k] for k in shown], None, ax, 0.26)
-    for stage in np.unique(stages[shown]):
-        places = np.flatnonzero(stages[shown] == stage)
-        groups = shown[places]
+    kept, dropped = np.split(np.lexsort([-means, kept_in]), [len(confirmed)])
+    rows = _choose_rows(kept, dropped)
+    places = np.flatnonzero(rows != _GAP)
+    shown = rows[places]
+    labels = ["⋮" if group == _GAP else names[group] for group in rows]
+    ax, n_rows = canvas.named_rows(labels, None, ax, _ROW_INCHES)
+    for number in np.unique(kept_in[shown]):
+        in_round = kept_in[shown] == number
+        groups = shown[in_round]
         ax.barh(
-            places,
+            places[in_round],
             means[groups],
             height=0.7,
             xerr=np.abs(bounds[groups].T - means[groups]),
             error_kw={"ecolor": canvas.ink(ax), "elinewidth": 1},
-            color=canvas.GREY if stage > last else _COLOURS[stage % len(_COLOURS)],
-            label="Dropped" if stage > last else f"Kept in round {stage}",
+            color=canvas.GREY if number == never else _COLOURS[number % len(_COLOURS)],
+            label="Dropped" if number == never else f"Kept in round {number}",
         )
-    texts = [format(mean, number_style(means[shown], 3)) for mean in means[shown]]
-    canvas.write_values(ax, texts, np.fmax(bounds[shown, 1], 0), np.arange(count))
+    style = number_style(means[shown], 3)
+    texts = [format(mean, style) for mean in means[shown]]
+    canvas.write_values(ax, texts, np.fmax(bounds[shown, 1], 0), places)
+    for place in np.flatnonzero(rows == _GAP):
+        _mark_gap(ax, place, n_hidden=len(np.setdiff1d(kept, shown)))
+
     ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize="small")
-    hidden = f"; {len(names) - count} not shown" if count < len(names) else ""
-    ax.set_title(f"{len(kept)} of {len(names)} kept{hidden}", loc="right", fontsize="small")
-    return canvas.finish_rows(
-        ax, rounds[0]._label, "in the deciding round; lines: 95% interval", count
+    title = f"{len(kept)} of {len(names)} kept"
+    if len(shown) < len(names):
+        title += f"; {len(names) - len(shown)} not shown"
+    ax.set_title(title, loc="right", fontsize="small")
+    legend = "in the deciding round; lines: 95% interval"
+    return canvas.finish_rows(ax, rounds[0]._label, legend, n_rows)
+
+
+def _choose_rows(kept: Array, dropped: Array) -> Array:
+    """Return the group in each row. If too many are kept, a gap replaces those in the middle."""
+    dropped = dropped[: max(_LEAST_DROPPED, _USUAL_BARS - len(kept))]
+    room = _MOST_BARS - len(dropped)
+    if len(kept) <= room:
+        return np.concatenate([kept, dropped])
+    first = kept[: room - _KEPT_AFTER_GAP]
+    last = kept[-_KEPT_AFTER_GAP:]
+    return np.concatenate([first, [_GAP], last, dropped])
+
+
+def _mark_gap(ax: Any, place: int, n_hidden: int) -> None:
+    ax.axhspan(place - 0.4, place + 0.4, color=canvas.GREY, alpha=0.2, linewidth=0)
+    ax.text(
+        0.5,
+        place,
+        f"{n_hidden:,} more kept",
+        transform=ax.get_yaxis_transform(),
+        color=canvas.ink(ax),
+        horizontalalignment="center",
+        verticalalignment="center",
+        style="italic",
     )
 
 
@@ -53,22 +96,30 @@ def draw_curve(
     cv_results: Mapping[str, Array], chosen: int, scoring: str, n_columns: int, ax: Any
 ) -> Any:
     """Draw the held-out score against the number of groups, and mark the chosen number."""
-    sizes, means, stds = (
-        cv_results[key] for key in ("n_features", "mean_test_score", "std_test_score")
-    )
-    ax = canvas.new_axes(ax, (6.4, 4))
+    sizes = cv_results["n_features"]
+    means = cv_results["mean_test_score"]
+    stds = cv_results["std_test_score"]
+    ax = canvas.new_axes(ax, _CURVE_INCHES)
     ax.plot(sizes, means, marker="o", markersize=3, color="C0", label="Mean over folds")
     band = {"color": "C0", "alpha": 0.2, "linewidth": 0, "label": "±1 standard deviation"}
     ax.fill_between(sizes, means - stds, means + stds, **band)
     ax.axvline(chosen, color="C3", linestyle="--", linewidth=1, label=f"Chosen: {chosen}")
-    if sizes[-1] > 30:
-        ax.set_xscale("log")
-        ticks = np.outer(10 ** np.arange(7), [1, 2, 5] if sizes[-1] < 5000 else [1]).ravel()
-        ax.set_xticks(ticks[ticks <= sizes[-1]], [f"{n:,}" for n in ticks[ticks <= sizes[-1]]])
-    else:
-        ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+    _mark_sizes(ax, largest=sizes[-1])
     ax.set_xlabel("Number of features" if sizes[-1] == n_columns else "Number of feature groups")
     ax.set_ylabel(f"Held-out {printable(scoring)}", **canvas.PLAIN)
     ax.legend(framealpha=1, edgecolor="none")
     ax.spines[["top", "right"]].set_visible(False)
     return ax
+
+
+def _mark_sizes(ax: Any, largest: int) -> None:
+    """Put whole numbers on the x axis, on a log scale if there are many."""
+    if largest <= _MOST_ON_LINEAR_AXIS:
+        ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+        return
+    ax.set_xscale("log")
+    powers_of_ten = 10 ** np.arange(len(str(largest)))
+    multiples = [1, 2, 5] if largest < _MOST_WITH_FINE_TICKS else [1]
+    ticks = np.outer(powers_of_ten, multiples).ravel()
+    ticks = ticks[ticks <= largest]
+    ax.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
