@@ -15,64 +15,83 @@ from permimp._utils.arrays import Array
 def typical_row(table: Table, columns: Array, rows: Array) -> Table:
     """Return one row like those of X, with values in ``columns`` that any model should take."""
     row = table.take(_donor(table, columns, rows))
-    for j in columns if len(columns) > 1 else ():
+    if len(columns) == 1:
+        return row
+    # That donor was chosen for the first column. Gaps and texts in the others need their own.
+    for j in columns:
         if row.is_missing(j).any() or isinstance(row.column(j)[0], str):
-            own = table.take(_donor(table, j[None], rows))
-            row = as_table(hold_constant(row, j[None], own))
+            column = np.array([j])
+            donor = table.take(_donor(table, column, rows))
+            row = as_table(hold_constant(row, column, donor))
     return row
 
 
 def _donor(table: Table, columns: Array, rows: Array) -> Array:
-    """Pick one of the rows whose values in the columns are present, and in the middle of them."""
+    """Among the rows with the fewest gaps in the columns, pick one with a typical first value."""
     gaps = np.zeros(table.n_rows, dtype=int)
     for j in columns:
         gaps += table.is_missing(j).reshape(table.n_rows, -1).any(axis=1)
     rows = rows[gaps[rows] == gaps[rows].min()]
-    values, place = table.column(columns[0])[rows], 0
+    values = table.column(columns[0])[rows]
+    place = 0
     if values.dtype.kind in "fiu" and values.ndim == 1:
-        place = np.argsort(values, kind="stable")[len(rows) // 2]
-    elif isinstance(values[0], str):  # a vectoriser refuses a text with no words
+        place = np.argsort(values, kind="stable")[len(rows) // 2]  # the median
+    elif isinstance(values[0], str):  # the longest, since a vectoriser refuses a text with no words
         place = int(np.argmax([len(str(value)) for value in values]))
     return rows[[place]]
 
 
 def hold_constant(table: Table, columns: Array, row: Table) -> Any:
     """Return a copy of X whose ``columns`` have the values of ``row``, in any container."""
-    first = np.zeros(table.n_rows, dtype=int)
+    others = np.setdiff1d(np.arange(table.n_columns), columns)
+    copies = np.zeros(table.n_rows, dtype=int)  # takes the one row again and again
     if isinstance(table, FrameTable):
-        return _hold_in_frame(table, columns, row, first)
+        return _join_frames(table, others, columns, row, table.labels)
     if table.is_sparse:
-        X, (others, order) = table.numeric(), _others(table, columns)
-        constants = type(X)(row.numeric()[:, columns])[first]
+        X = table.numeric()
+        constants = type(X)(row.numeric()[:, columns])[copies]
         joined = sparse.hstack([X[:, others], constants], format="csr")
+        order = np.argsort(np.append(others, columns))
         return type(table.native)(joined[:, order].sorted_indices())
     if getattr(table.native, "ndim", 1) == 1:
-        return row.rows(first)
+        return row.rows(copies)
     values = [row.column(j) for j in columns]
-    kinds = {table.native.dtype, *(column.dtype for column in values)}
-    held = table.native.astype(np.result_type(*kinds))
+    dtypes = {table.native.dtype, *(column.dtype for column in values)}
+    held = table.native.astype(np.result_type(*dtypes))
     held[..., columns] = np.stack(values, axis=-1)
     return held
 
 
-def _hold_in_frame(table: FrameTable, columns: Array, row: Table, first: Array) -> Any:
-    """The columns take the dtypes of ``row`` too, if it is a frame of the same library."""
-    X, library = table.native, nw.get_native_namespace(table.native)
+def add_constants(table: Table, kept: Array, row: Table) -> Any:
+    """Widen a frame that has only the columns ``kept`` of the frame ``row``, with its values."""
+    assert isinstance(table, FrameTable)
+    assert isinstance(row, FrameTable)
+    absent = np.setdiff1d(np.arange(row.n_columns), kept)
+    return _join_frames(table, np.arange(table.n_columns), absent, row, row.labels)
+
+
+def _join_frames(
+    table: FrameTable, varying: Array, constant: Array, row: Table, labels: list[Any]
+) -> Any:
+    """Join the table's columns ``varying`` and the row's columns ``constant``, each in its place.
+
+    The constants keep their dtypes, if the row is a frame of the same library.
+    """
+    X = table.native
+    library = nw.get_native_namespace(X)
+    copies = np.zeros(table.n_rows, dtype=int)
     if isinstance(row, FrameTable) and nw.get_native_namespace(row.native) is library:
-        constants = as_table(row.select(columns)).rows(first)
+        constants = as_table(row.select(constant)).rows(copies)
     else:
-        values = {table.names[j]: row.column(j)[first] for j in columns}
+        values = {str(labels[j]): row.column(j)[copies] for j in constant}
         constants = nw.from_dict(values, backend=library).to_native()
+
     if not isinstance(table, PandasTable):
-        pairs = zip(nw.from_native(constants).iter_columns(), columns, strict=True)
-        named = (series.alias(table.labels[j]) for series, j in pairs)
-        return nw.from_native(X).with_columns(*named).to_native()
-    others, order = _others(table, columns)
-    joined = library.concat([table.select(others), constants.set_axis(X.index)], axis=1)
-    return joined.take(order, axis=1).set_axis(X.columns, axis=1)
-
-
-def _others(table: Table, columns: Array) -> tuple[Array, Array]:
-    """Return the other columns, and the order that puts them and ``columns`` back in place."""
-    others = np.setdiff1d(np.arange(table.n_columns), columns)
-    return others, np.argsort(np.append(others, columns))
+        pairs = zip(nw.from_native(constants).iter_columns(), constant, strict=True)
+        named = [series.alias(labels[j]) for series, j in pairs]
+        joined = nw.from_native(X).with_columns(*named)
+        return joined[:, labels].to_native()
+    joined = library.concat([table.select(varying), constants.set_axis(X.index)], axis=1)
+    places = np.append(np.setdiff1d(np.arange(len(labels)), constant), constant)
+    header = X.columns if len(labels) == table.n_columns else labels
+    return joined.take(np.argsort(places), axis=1).set_axis(header, axis=1)

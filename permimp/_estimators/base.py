@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn import get_config
@@ -18,8 +18,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from permimp._data import Dataset, Table, as_table
 from permimp._models.kinds import RESPONSES, tags_of
 from permimp._models.wrappers import may_take_nan, unwrap
-from permimp._refitting.fitting import Trainer
+from permimp._refitting.fitting import Trainer, warn_about_offsets
+from permimp._refitting.rankers import with_queries
 from permimp._utils.arrays import Array
+from permimp._utils.cloning import make_cloneable
 from permimp._utils.errors import warn
 
 
@@ -37,6 +39,11 @@ def _from_fit(callee: str) -> MethodMapping:
     return mapping.add(caller="fit_transform", callee=callee)
 
 
+def _with_weights(data: Dataset, sample_weight: Any) -> Dataset:
+    checked = Dataset.check(data.table.native, sample_weight=sample_weight)
+    return replace(data, weights=checked.weights)
+
+
 class BaseSelector(SelectorMixin, MetaEstimatorMixin, BaseEstimator):
     """A selector around a model. A subclass adds ``fit`` and ``_get_support_mask``."""
 
@@ -44,6 +51,7 @@ class BaseSelector(SelectorMixin, MetaEstimatorMixin, BaseEstimator):
     scoring: Any
     cv: Any
     refit: bool
+    always_keep: Any = None  # the default is for selectors that older versions pickled
 
     _to_keep_more: ClassVar[str] = ""  # the cure when nothing is selected
     _holds_constant = False  # ``estimator_`` gets the dropped columns too, each at one value
@@ -51,8 +59,8 @@ class BaseSelector(SelectorMixin, MetaEstimatorMixin, BaseEstimator):
     # scikit-learn takes the alpha of a regressor without this attribute for a penalty.
     alphas = None
 
-    # With metadata routing on, this is a pure router.
-    __metadata_request__fit: ClassVar = {"sample_weight": UNUSED, "groups": UNUSED}
+    # With metadata routing on, the selector itself uses only groups, for its standard errors.
+    __metadata_request__fit: ClassVar = {"sample_weight": UNUSED, "groups": True}
     __metadata_request__score: ClassVar = {"sample_weight": UNUSED}
 
     @property
@@ -68,23 +76,32 @@ class BaseSelector(SelectorMixin, MetaEstimatorMixin, BaseEstimator):
         self, X: Any, y: Any, sample_weight: Any, groups: Any, params: dict[str, Any]
     ) -> tuple[Trainer, dict[str, Any]]:
         """Return the data and the parameters of fit, as a trainer, and those of split."""
+        data = Dataset.check(X, y, groups=groups)
+        if self._mode != "prefit":
+            data = with_queries(self.estimator, data, params)
         if get_config()["enable_metadata_routing"]:
-            given = {"sample_weight": sample_weight, "groups": groups}
-            params = params | {name: value for name, value in given.items() if value is not None}
-            routed = process_routing(self, "fit", **params)
-            scored = dict(routed["scorer"]["score"])
-            data = replace(
-                Dataset.check(X, y, scored.pop("sample_weight", None), groups=groups), params=scored
-            )
-            fit_params = routed["estimator"]["fit"] if self._mode != "prefit" else {}
-            split_params = routed["splitter"]["split"] if self._mode == "folds" else {}
-            return Trainer(self.estimator, data, dict(fit_params), routed=True), dict(split_params)
-        data = Dataset.check(X, y, sample_weight, groups=groups)
-        if self._mode == "prefit":
-            if params:
-                raise TypeError(f'With cv="prefit" nothing is fitted, so {[*params]} has no use.')
-            return Trainer(self.estimator, data, {}), {}
-        return Trainer.of(self.estimator, data, groups, params), {"groups": groups}
+            named = {"sample_weight": sample_weight, "groups": groups}
+            given = {name: value for name, value in named.items() if value is not None}
+            return self._route_by_request(data, params | given)
+
+        data = _with_weights(data, sample_weight)
+        if self._mode != "prefit":
+            return Trainer.of(self.estimator, data, params), {"groups": groups}
+        if params:
+            raise TypeError(f'With cv="prefit" nothing is fitted, so {list(params)} has no use.')
+        return Trainer(self.estimator, data, {}), {}
+
+    def _route_by_request(
+        self, data: Dataset, params: dict[str, Any]
+    ) -> tuple[Trainer, dict[str, Any]]:
+        routed = process_routing(self, "fit", **params)
+        score_params = dict(routed["scorer"]["score"])
+        fit_params = dict(routed["estimator"]["fit"]) if self._mode != "prefit" else {}
+        split_params = dict(routed["splitter"]["split"]) if self._mode == "folds" else {}
+        warn_about_offsets(fit_params)
+        data = _with_weights(data, score_params.pop("sample_weight", None))
+        data = replace(data, params=score_params)
+        return Trainer(self.estimator, data, fit_params, routed=True), split_params
 
     def _store(self, data: Dataset, **attributes: Any) -> None:
         """Replace what an earlier fit left. An attribute that is None is left out."""
@@ -99,7 +116,8 @@ class BaseSelector(SelectorMixin, MetaEstimatorMixin, BaseEstimator):
 
     def transform(self, X: Any) -> Any:
         """Return the selected columns, in the container and with the dtypes of X."""
-        table, support = self._checked(X), self._get_support_mask()
+        table = self._checked(X)
+        support = self._get_support_mask()
         if not support.any():
             warn(f"No features were selected. {self._to_keep_more}")
         return table.select(np.flatnonzero(support))
@@ -128,7 +146,7 @@ class BaseSelector(SelectorMixin, MetaEstimatorMixin, BaseEstimator):
 
     @available_if(_model_has("predict"))
     def predict(self, X: Any, **params: Any) -> Any:
-        """Predict with ``estimator_``. X has all the columns, as in ``fit``."""
+        """Predict with ``estimator_``."""
         return self._ask_model("predict", X, **params)
 
     @available_if(_model_has("predict_proba"))
@@ -149,7 +167,8 @@ class BaseSelector(SelectorMixin, MetaEstimatorMixin, BaseEstimator):
     @available_if(_model_has("score"))
     def score(self, X: Any, y: Any = None, sample_weight: Any = None, **params: Any) -> float:
         """Return the score of ``estimator_``, by its own ``score`` method."""
-        params |= {} if sample_weight is None else {"sample_weight": sample_weight}
+        if sample_weight is not None:
+            params["sample_weight"] = sample_weight
         return self._ask_model("score", X, y, **params)
 
     @property
@@ -169,21 +188,27 @@ class BaseSelector(SelectorMixin, MetaEstimatorMixin, BaseEstimator):
         scorer = check_scoring(model, allow_none=True) if own else check_scoring(None, self.scoring)
         return (
             MetadataRouter(owner=type(self).__name__)
+            .add_self_request(self)
             .add(estimator=model, method_mapping=to_model)
             .add(scorer=scorer, method_mapping=_from_fit("score"))
             .add(splitter=self.cv, method_mapping=_from_fit("split"))
         )
 
+    def __sklearn_clone__(self) -> Self:
+        return BaseEstimator.__sklearn_clone__(make_cloneable(self))
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        if (inner := copy.deepcopy(tags_of(self.estimator))) is not None:
-            tags.input_tags, tags.target_tags = inner.input_tags, inner.target_tags
+        inner = copy.deepcopy(tags_of(self.estimator))
+        if inner is not None:
+            tags.input_tags = inner.input_tags
+            tags.target_tags = inner.target_tags
             tags.non_deterministic = inner.non_deterministic
             if self._keeps_model:
                 tags.estimator_type = inner.estimator_type
                 tags.classifier_tags = inner.classifier_tags
                 tags.regressor_tags = inner.regressor_tags
         tags.input_tags.allow_nan = may_take_nan(self.estimator)
-        tags.no_validation = not self._keeps_model  # no model is left to say what it refuses
+        tags.no_validation = not self._keeps_model  # without a model, nothing checks X
         tags.transformer_tags = TransformerTags(preserves_dtype=["float64", "float32"])
         return tags

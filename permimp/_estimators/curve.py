@@ -6,6 +6,8 @@ from typing import Self
 
 import numpy as np
 
+from permimp._data import RowLabels
+from permimp._inference.standard_errors import LEAST_LABELS
 from permimp._scoring.metrics.metric import Metric
 from permimp._utils.arrays import Array
 
@@ -22,38 +24,53 @@ class FoldCurve:
 
     @classmethod
     def of(cls, metrics: Sequence[Metric], rows: Array) -> Self:
-        first, scores = metrics[0], np.array([metric.baseline for metric in metrics])
-        name = f"{first.title}, negated" if first.title and first.is_loss else first.title
-        name = name or first.name
-        rules = [metric.by_row for metric in metrics if metric.by_row is not None]
-        if len(rules) < len(metrics):
-            return cls(name, scores, rows)
-        losses = np.array([r.weights * m.row_losses() for r, m in zip(rules, metrics, strict=True)])
-        mass = rules[0].weights if rules[0].mass is None else rules[0].mass
-        return cls(name, scores, rows, losses, mass)
+        first = metrics[0]
+        name = first.title or first.name
+        if first.title and first.is_loss:
+            name += ", negated"
+        scores = np.array([metric.baseline for metric in metrics])
+        losses = []
+        for metric in metrics:
+            rule = metric.by_row
+            if rule is None:
+                return cls(name, scores, rows)
+            losses.append(rule.weights * metric.row_losses())
+            mass = rule.weights if rule.mass is None else rule.mass  # the same at every size
+        return cls(name, scores, rows, np.array(losses), mass)
 
 
-def choose_size(folds: Sequence[FoldCurve], rule: str) -> int:
+def choose_size(folds: Sequence[FoldCurve], rule: str, labels: RowLabels | None = None) -> int:
     """Return the place of the best size, or of the smallest within one standard error of it."""
     scores = np.array([fold.scores for fold in folds])
     best = int(scores.mean(axis=0).argmax())
     if rule == "best":
         return best
-    gaps = scores[:, best, None] - scores
-    return int(np.argmax(gaps.mean(axis=0) <= _paired_errors(folds, gaps, best)))
+    gaps = scores[:, best, None] - scores  # folds × sizes
+    terms = _error_terms(folds, gaps, best, labels)
+    n_units = len(terms)
+    variance = np.square(terms).sum(axis=0) * n_units / max(n_units - 1, 1)
+    return int(np.argmax(gaps.mean(axis=0) <= np.sqrt(variance)))
 
 
-def _paired_errors(folds: Sequence[FoldCurve], gaps: Array, best: int) -> Array:
-    """Return the standard error of each size's mean gap, over rows or else over folds."""
-    means = gaps.mean(axis=0)
-    terms = (gaps - means) / len(folds)
-    by_row = [
-        (fold.losses - fold.losses[best] - np.outer(means, fold.mass)) / len(fold.rows)
-        for fold in folds
-        if fold.losses is not None and fold.mass is not None
-    ]
-    if len(by_row) == len(folds):
-        # A row that is held out several times is evidence only once.
-        units = np.unique(np.concatenate([fold.rows for fold in folds]), return_inverse=True)[1]
-        terms = np.array([np.bincount(units, size) for size in np.hstack(by_row)]).T / len(folds)
-    return np.sqrt(np.square(terms).sum(axis=0) * len(terms) / max(len(terms) - 1, 1))
+def _error_terms(
+    folds: Sequence[FoldCurve], gaps: Array, best: int, labels: RowLabels | None
+) -> Array:
+    """Return what each unit of evidence adds to the error of the mean gaps, as units × sizes.
+
+    A unit is a label or else a row, however often it is held out. If the metric has no loss for
+    each row, a unit is a fold.
+    """
+    mean_gaps = gaps.mean(axis=0)
+    by_row = []
+    for fold in folds:
+        if fold.losses is None or fold.mass is None:
+            return (gaps - mean_gaps) / len(folds)
+        row_gaps = fold.losses - fold.losses[best]
+        by_row.append((row_gaps - np.outer(mean_gaps, fold.mass)) / len(fold.rows))
+
+    units = np.concatenate([fold.rows for fold in folds])
+    if labels is not None and labels.n_labels >= LEAST_LABELS:
+        units = labels.codes[units]
+    units = np.unique(units, return_inverse=True)[1]
+    by_unit = [np.bincount(units, terms) for terms in np.hstack(by_row)]
+    return np.transpose(by_unit) / len(folds)

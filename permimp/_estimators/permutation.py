@@ -6,29 +6,36 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
-from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from permimp._data import Table, resolve_groups
+from permimp._data import Dataset, Groups, Table, resolve_groups
 from permimp._engine.inputs import CheckedInputs
 from permimp._engine.options import ShuffleOptions
 from permimp._engine.out_of_bag import measure_out_of_bag
 from permimp._engine.reporting import deliver
 from permimp._engine.shuffling import measure_shuffles
+from permimp._estimators.always_keep import set_apart
 from permimp._estimators.base import BaseSelector
 from permimp._estimators.selection import Selection, by_column
 from permimp._models.bagging import check_bagged
 from permimp._models.columns import ColumnsChanged
 from permimp._models.kinds import is_fitted
 from permimp._models.wrappers import is_frozen
-from permimp._refitting.fitting import check_one_metric, check_refittable, scorers_before_fit
-from permimp._refitting.folds import CrossValidation, make_folds
+from permimp._refitting.fitting import (
+    Trainer,
+    check_one_metric,
+    check_refittable,
+    scorers_before_fit,
+)
+from permimp._refitting.folds import make_folds
+from permimp._refitting.loop import Runner
+from permimp._refitting.refits import Refits, settle_scoring
+from permimp._results.importance import ImportanceResult
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice, is_integer
 from permimp._utils.errors import warn
-from permimp._utils.seeds import as_random_state, draw_seed
+from permimp._utils.seeds import as_random_state, draw_seed, side_seed
 from permimp._utils.workers import Workers
 
 _NEVER_REFITTED = (
@@ -40,20 +47,22 @@ _NEVER_REFITTED = (
 class PermutationImportance(BaseSelector):
     """Measure a model's permutation importances, and select features by them.
 
-    ``scoring`` (one metric), ``n_repeats``, ``max_samples``, ``feature_groups``, ``sampler``,
-    ``intervals``, ``algorithm``, ``n_jobs``, ``random_state`` and ``verbose`` are those of
-    ``permutation_importance``. Columns in no group are measured alone, after the groups.
-    ``max_samples`` applies to each held-out part, and ``random_state`` seeds only the shuffles.
+    ``n_repeats``, ``max_samples``, ``feature_groups``, ``sampler``, ``intervals``, ``algorithm``,
+    ``n_jobs`` and ``verbose`` are those of ``permutation_importance``. Columns in no group are
+    measured alone, after the groups. ``max_samples`` applies to each held-out part.
 
     Parameters
     ----------
     estimator : estimator
         The model. It is cloned, unless ``cv="prefit"``.
+    scoring : str, scorer, "auto" or None
+        One metric, by default the model's own ``score``. ``"auto"`` is log loss for a classifier
+        with probabilities, as in the other selectors.
     cv : None, int, splitter, iterable of splits, "prefit" or "oob"
         With folds (5 by default), a clone is fitted on each training part and measured on its
-        held-out part. ``"prefit"`` measures the given model on the given rows, and so does
-        ``None`` for a ``FrozenEstimator``. ``"oob"`` fits a bagged ensemble once and uses its
-        out-of-bag rows.
+        held-out part. A count gives folds that are not shuffled, unlike in the other selectors.
+        ``"prefit"`` measures the given model on the given rows, and so does ``None`` for a
+        ``FrozenEstimator``. ``"oob"`` fits a bagged ensemble once and uses its out-of-bag rows.
     refit : bool, default=True
         After the folds, fit ``estimator_`` on all rows. If False, this is a plain selector.
     threshold : float, str or None, default=0.0
@@ -65,14 +74,25 @@ class PermutationImportance(BaseSelector):
         Keep at least this many groups, whether or not they pass.
     alpha : float, optional
         Keep only groups whose Benjamini-Hochberg p-value is at most this.
+    always_keep : list, optional
+        Columns or groups, by name or position, that are in the selection whatever happens. They
+        are never shuffled, and count towards neither limit.
+    random_state : int, RandomState or Generator, optional
+        Seeds the shuffles, and the model if it has no seed of its own.
 
     Attributes
     ----------
     result_ : ImportanceResult
-        The signed importance of each group.
+        The signed importance of each group, but for those that are always kept.
+    support_ : ndarray of shape (n_features_in_,)
+        Whether each column is kept.
+    ranking_ : ndarray of shape (n_features_in_,)
+        1 for a kept column, 2 for those of the best group that is dropped, and so on.
+    order_ : list of str
+        The names of all groups, best first, after those that are always kept.
     feature_importances_ : ndarray of shape (n_features_in_,)
         For each column, its best group's mean, clipped at 0: ``SelectFromModel`` and ``RFE``
-        ignore the sign, and would take a negative value as important.
+        ignore the sign, and would take a negative value as important. It is 0 if always kept.
     feature_importances_std_ : ndarray of shape (n_features_in_,)
         That group's standard deviation over folds and repeats.
     estimator_ : estimator
@@ -90,6 +110,7 @@ class PermutationImportance(BaseSelector):
     """
 
     _to_keep_more = "Lower threshold, or raise alpha or min_features."
+    _always_kept: Groups | None = None
 
     def __init__(
         self,
@@ -106,6 +127,7 @@ class PermutationImportance(BaseSelector):
         max_features: int | None = None,
         min_features: int = 1,
         alpha: float | None = None,
+        always_keep: Any = None,
         intervals: bool | str = "auto",
         algorithm: str = "auto",
         n_jobs: int | None = None,
@@ -124,6 +146,7 @@ class PermutationImportance(BaseSelector):
         self.max_features = max_features
         self.min_features = min_features
         self.alpha = alpha
+        self.always_keep = always_keep
         self.intervals = intervals
         self.algorithm = algorithm
         self.n_jobs = n_jobs
@@ -138,7 +161,12 @@ class PermutationImportance(BaseSelector):
 
     @property
     def _selection(self) -> Selection:
-        return Selection(self.threshold, self.max_features, self.min_features, self.alpha)
+        return Selection(
+            threshold=self.threshold,
+            max_features=self.max_features,
+            min_features=self.min_features,
+            alpha=self.alpha,
+        )
 
     def fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, **params: Any
@@ -147,83 +175,147 @@ class PermutationImportance(BaseSelector):
 
         Without metadata routing, ``sample_weight`` goes to the scorer and to each ``fit`` (a
         Pipeline's last step), ``groups`` to the splitter, and ``params`` to each ``fit``, cut to
-        its rows. With routing, each goes to whichever of the three asks for it.
+        its rows. With routing, each goes to whichever of the three asks for it. Either way, each
+        label in ``groups`` counts as one unit of evidence, and is one query for a ranker.
         """
         check_choice("refit", self.refit, (True, False))
         check_one_metric(self.scoring)
         if self._mode != "prefit":
             check_refittable(self.estimator)
-        workers, rng = Workers(self.n_jobs, self.verbose), as_random_state(self.random_state)
+        workers = Workers(self.n_jobs, self.verbose)
+        rng = as_random_state(self.random_state)
         options = self._options()
         trainer, split_params = self._route(X, y, sample_weight, groups, params)
+        if self._mode != "prefit" and self.random_state is not None:
+            trainer = trainer.seeded(side_seed(rng))
         data = trainer.data
-        found = resolve_groups(self.feature_groups, data.table, data.names, complete=True)
-        self._selection.check(len(found))
+        all_groups = resolve_groups(self.feature_groups, data.table, data.names, complete=True)
+        always_kept, candidates = set_apart(self.always_keep, all_groups, self.estimator, data)
+        self._selection.check(len(candidates))
 
-        model = self.estimator
         if self._mode == "prefit":
-            try:
-                inputs = CheckedInputs.of_groups(model, data, self.scoring, found, workers)
-            except ColumnsChanged as error:
-                raise ValueError(f"{error} {_NEVER_REFITTED}") from None
-            results, several = measure_shuffles(inputs, options, draw_seed(rng))
+            model = self.estimator
+            result = self._measure_prefit(data, candidates, options, rng, workers)
         elif self._mode == "oob":
-            check_bagged(model)
-            scorers_before_fit(model, self.scoring, data)
-            model = trainer.fit()
-            inputs = CheckedInputs.of_groups(model, data, self.scoring, found, workers)
-            results = measure_out_of_bag(inputs, options.n_repeats, rng, None, self.algorithm)
-            several = len(results) > 1
+            model, result = self._measure_out_of_bag(trainer, candidates, rng, workers)
         else:
-            if self.cv is None and is_fitted(model):
-                warn(
-                    "The estimator is already fitted, but clones of it will be fitted in 5 folds. "
-                    'To measure it as it is, pass cv="prefit"; to keep the folds, pass cv=5.'
-                )
-            folds = make_folds(self.cv, model, data, split_params)
-            validation = CrossValidation(data, folds, found, self.scoring, options, workers)
-            results, several = validation.measure(validation.fit(trainer), rng)
+            self._warn_if_fitted()
+            folds = make_folds(self.cv, self.estimator, data, split_params)
+            refits = Refits.of(trainer, self.scoring, options, candidates, always_kept)
+            refits = refits.expecting(len(folds))
+            refits.check([test for _, test in folds])
+            with Runner.open(workers, shares_workers=True) as run:
+                result = refits.cross_validate(candidates, folds, rng, run)
             model = trainer.fit() if self.refit else None
-        check_one_metric(self.scoring, several)
 
-        result = deliver(results, several=False)
         means, stds = by_column(result, data.table.n_columns)
         self._store(
             data,
-            result_=result,
+            result_=deliver([result], several=False),
             feature_importances_=means,
             feature_importances_std_=stds,
             estimator_=model,
         )
+        self._always_kept = always_kept
         return self
+
+    def _measure_prefit(
+        self, data: Dataset, groups: Groups, options: ShuffleOptions, rng: Any, workers: Workers
+    ) -> ImportanceResult:
+        scoring = settle_scoring(self.scoring, self.estimator, data)
+        try:
+            inputs = CheckedInputs.of_groups(self.estimator, data, scoring, groups, workers)
+        except ColumnsChanged as error:
+            raise ValueError(f"{error} {_NEVER_REFITTED}") from None
+        results, several = measure_shuffles(inputs, options, draw_seed(rng))
+        check_one_metric(self.scoring, several)
+        return results[0]
+
+    def _measure_out_of_bag(
+        self, trainer: Trainer, groups: Groups, rng: Any, workers: Workers
+    ) -> tuple[Any, ImportanceResult]:
+        """Return the one model that is fitted, and its result."""
+        check_bagged(self.estimator)
+        scoring = settle_scoring(self.scoring, self.estimator, trainer.data)
+        scorers_before_fit(self.estimator, scoring, trainer.data)
+        model = trainer.fit()
+        inputs = CheckedInputs.of_groups(model, trainer.data, scoring, groups, workers)
+        results = measure_out_of_bag(inputs, int(self.n_repeats), rng, None, self.algorithm)
+        check_one_metric(self.scoring, gave_several=len(results) > 1)
+        return model, results[0]
+
+    def _warn_if_fitted(self) -> None:
+        if self.cv is None and is_fitted(self.estimator):
+            warn(
+                "The estimator is already fitted, but clones of it will be fitted in 5 folds. "
+                'To measure it as it is, pass cv="prefit"; to keep the folds, pass cv=5.'
+            )
 
     def _options(self) -> ShuffleOptions:
         options = ShuffleOptions(
-            self.n_repeats, self.max_samples, self.sampler, self.intervals, False, self.algorithm
+            n_repeats=self.n_repeats,
+            max_samples=self.max_samples,
+            sampler=self.sampler,
+            intervals=self.intervals,
+            algorithm=self.algorithm,
         )
         if self._mode == "oob":
-            refused = {
-                "alpha": self.alpha is not None,
-                "intervals=True": self.intervals is True,
-                'n_repeats="exact"': options.exact,
-                "sampler": self.sampler is not None and repr(self.sampler) != "Shuffle()",
-                "max_samples": is_integer(self.max_samples) or self.max_samples != 1.0,
-            }
-            for option in (option for option, given in refused.items() if given):
-                raise ValueError(
-                    f'{option} does not work with cv="oob", which shuffles each member\'s own '
-                    "rows and has no p-values. Drop it, or use folds."
-                )
+            self._check_out_of_bag_options(options)
         if self.alpha is None:
             return options
         if not self.intervals:
             raise ValueError('alpha needs p-values, but intervals=False. Use intervals="auto".')
         return replace(options, intervals=True)
 
-    def _get_support_mask(self) -> Array:
+    def _check_out_of_bag_options(self, options: ShuffleOptions) -> None:
+        refused = {
+            "alpha": self.alpha is not None,
+            "intervals=True": self.intervals is True,
+            'n_repeats="exact"': options.exact,
+            "sampler": self.sampler is not None and repr(self.sampler) != "Shuffle()",
+            "max_samples": is_integer(self.max_samples) or self.max_samples != 1.0,
+        }
+        for option, is_given in refused.items():
+            if is_given:
+                raise ValueError(
+                    f'{option} does not work with cv="oob", which shuffles each member\'s own '
+                    "rows and has no p-values. Drop it, or use folds."
+                )
+
+    # These three follow the rule of selection, which may be changed after fit.
+
+    @property
+    def order_(self) -> list[str]:
+        """The names of all groups, best first, after those that are always kept."""
         check_is_fitted(self)
-        self._selection.check(len(self.result_.names))
-        return self._selection.support(self.result_, self.n_features_in_)
+        order, _ = self._selection.choose(self.result_)
+        return [*(self._always_kept or {}), *order]
+
+    @property
+    def ranking_(self) -> Array:
+        """1 for a kept column, 2 for those of the best group that is dropped, and so on."""
+        check_is_fitted(self)
+        order, n_kept = self._selection.choose(self.result_)
+        ranking = np.ones(self.n_features_in_, dtype=int)
+        # The worst group comes first, so that a column in two groups ends with the better rank.
+        for place, name in reversed(list(enumerate(order, start=1))):
+            ranking[self.result_.groups[name]] = 1 + max(0, place - n_kept)
+        for columns in (self._always_kept or {}).values():
+            ranking[columns] = 1
+        return ranking
+
+    @property
+    def support_(self) -> Array:
+        """Whether each column is kept."""
+        return self.ranking_ == 1
+
+    def _get_support_mask(self) -> Array:
+        return self.support_
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the importances of the kept groups and of the next best, and return the axes."""
+        check_is_fitted(self)
+        return self.result_.plot(ax=ax)
 
     def _checked(self, X: Any) -> Table:
         table = super()._checked(X)
@@ -231,26 +323,26 @@ class PermutationImportance(BaseSelector):
         return table
 
     def _let_model_refuse(self, table: Table) -> None:
-        """Predict one row with NaN or infinity. Tags cannot tell: a Pipeline's ignore imputers."""
+        """If X has NaN or infinity, predict one such row, so that the model can raise its error.
+
+        Tags cannot say whether it would, because those of a Pipeline ignore its imputer.
+        """
         if not hasattr(self, "predict") or self.__sklearn_tags__().input_tags.allow_nan:
             return
-        odd = np.arange(0)
+        odd_rows = np.arange(0)
         with suppress(ValueError, TypeError):  # X is not numeric
-            values = table.numeric()
-            sums = values @ np.zeros(table.n_columns) if sparse.issparse(values) else values.sum(1)
-            odd = np.flatnonzero(~np.isfinite(sums))
-        if len(odd):
-            self.estimator_.predict(table.rows(odd[:1]))
+            sums = table.numeric().sum(axis=1)
+            odd_rows = np.flatnonzero(~np.isfinite(sums))
+        if len(odd_rows):
+            self.estimator_.predict(table.rows(odd_rows[:1]))
 
     def __sklearn_clone__(self) -> Self:
-        twin = copy.copy(self)
-        if (
-            self._mode == "prefit"
-            and hasattr(twin.estimator, "fit")
-            and not is_frozen(twin.estimator)
-        ):
-            twin.estimator = FrozenEstimator(twin.estimator)
-        return BaseEstimator.__sklearn_clone__(twin)
+        """A prefit model is frozen, so that it is still fitted in the clone."""
+        source = copy.copy(self)
+        model = self.estimator
+        if self._mode == "prefit" and hasattr(model, "fit") and not is_frozen(model):
+            source.estimator = FrozenEstimator(model)
+        return BaseSelector.__sklearn_clone__(source)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "result_")

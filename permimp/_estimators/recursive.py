@@ -3,7 +3,7 @@
 import math
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from permimp._data import Groups
 from permimp._engine.reporting import deliver
 from permimp._estimators.curve import FoldCurve, choose_size
-from permimp._estimators.refitting import RefittingSelector, Search
+from permimp._estimators.refitting import RefittingSelector, SelectionJob
 from permimp._refitting.folds import Folds
 from permimp._refitting.refits import Refits
 from permimp._results.charts.selection import draw_curve
@@ -20,6 +20,8 @@ from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, is_integer
 from permimp._utils.seeds import draw_seed
 
+_ROUNDING = 1e-9  # so that 0.29 * 100 counts as 29
+
 
 class RecursiveSelector(RefittingSelector):
     """Find the fewest features that score as well as any, by recursive feature elimination.
@@ -27,7 +29,7 @@ class RecursiveSelector(RefittingSelector):
     It does the job of ``RFECV`` for any model and any X, with held-out permutation importance in
     place of the model's own. Each fold drops the least important groups step by step, and scores
     each size on rows that never ranked a group. One more elimination, which ranks by all folds,
-    then stops at the chosen size.
+    then decides which groups to keep.
 
     ``n_repeats``, ``sampler`` and ``algorithm`` are those of ``permutation_importance``.
 
@@ -38,6 +40,11 @@ class RecursiveSelector(RefittingSelector):
     n_features_to_select : "smallest", "best" or int, default="smallest"
         How many groups to keep: the fewest within one standard error of the best score, those
         with the best score, or a count.
+    min_features : int, default=1
+        The fewest groups that it may keep.
+    always_keep : list, optional
+        Columns or groups, by name or position, that are in every fit and in the selection. They
+        are never shuffled, and count towards no size.
     step : float or int, default=0.2
         The share of the remaining groups to drop at each step, and at least one. An integer is a
         count.
@@ -66,6 +73,9 @@ class RecursiveSelector(RefittingSelector):
         Whether each column is kept.
     ranking_ : ndarray of shape (n_features_in_,)
         1 for a kept column, 2 for one that the last step dropped, and so on.
+    order_ : list of str
+        The names of all groups, best first, after those that are always kept. ``order_[:k]`` is
+        the choice of k groups.
     cv_results_ : dict of ndarray
         ``n_features``, which counts groups in ascending order, and for each size the
         ``mean_test_score`` and ``std_test_score`` over the folds. With a count there is none.
@@ -84,13 +94,16 @@ class RecursiveSelector(RefittingSelector):
     """
 
     _needs_p_values = False
-    _choice: tuple[int, str]  # the number of groups on the curve, and the name of its metric
+    _choice: tuple[int, str]  # the chosen number of groups, and the name of the curve's metric
+    min_features = 1  # for selectors that older versions pickled
 
     def __init__(
         self,
         estimator: Any,
         *,
         n_features_to_select: int | str = "smallest",
+        min_features: int = 1,
+        always_keep: Any = None,
         step: float = 0.2,
         feature_groups: Any = None,
         scoring: Any = "auto",
@@ -105,6 +118,8 @@ class RecursiveSelector(RefittingSelector):
     ) -> None:
         self.estimator = estimator
         self.n_features_to_select = n_features_to_select
+        self.min_features = min_features
+        self.always_keep = always_keep
         self.step = step
         self.feature_groups = feature_groups
         self.scoring = scoring
@@ -120,61 +135,92 @@ class RecursiveSelector(RefittingSelector):
     def _check_params(self) -> None:
         super()._check_params()
         check_count("n_features_to_select", self.n_features_to_select, also=("smallest", "best"))
+        check_count("min_features", self.min_features)
+        size = self.n_features_to_select
+        if not isinstance(size, str) and size < self.min_features:
+            raise ValueError(
+                f"n_features_to_select={size} is less than min_features={self.min_features}. "
+                "Change one of them."
+            )
         step = self.step
-        if not (step >= 1 if is_integer(step) else isinstance(step, Real) and 0 < float(step) < 1):
+        is_share = isinstance(step, Real) and 0 < float(step) < 1
+        if not (is_share or (is_integer(step) and step >= 1)):
             raise ValueError(
                 f"step must be a share in (0, 1) or an integer of at least 1; got {step!r}."
             )
+
+    def _check_sizes(self, job: SelectionJob) -> None:
+        for name in ("n_features_to_select", "min_features"):
+            size = getattr(self, name)
+            if not isinstance(size, str) and size > len(job.groups):
+                raise ValueError(
+                    f"{name}={size} is more than the {len(job.groups)} groups of columns to "
+                    f"select from (n_features={job.cv.data.table.n_columns}). Lower it."
+                )
 
     def _sizes(self, most: int, least: int) -> list[int]:
         """List the numbers of groups along an elimination, from ``most`` down to ``least``."""
         sizes = [most]
         while sizes[-1] > least:
-            dropped = self.step if is_integer(self.step) else self.step * sizes[-1] + 1e-9
-            sizes.append(max(least, sizes[-1] - max(1, math.floor(dropped))))
+            if is_integer(self.step):
+                n_dropped = int(self.step)
+            else:
+                n_dropped = max(1, math.floor(self.step * sizes[-1] + _ROUNDING))
+            sizes.append(max(least, sizes[-1] - n_dropped))
         return sizes
 
-    def _select(self, search: Search) -> tuple[dict[str, int], dict[str, Any]]:
-        groups, size = search.groups, self.n_features_to_select
-        if not isinstance(size, str) and size > len(groups):
-            raise ValueError(
-                f"n_features_to_select={size} is more than the {len(groups)} groups of columns "
-                f"(n_features={len(search.refits.trainer.data.names)}). Lower it."
-            )
-        folds = search.splitter.draw(search.rng)
-        search.refits.check([test for _, test in folds])
-        evidence: dict[str, Any] = {"cv_results_": None, "_choice": None}
+    def _select(self, job: SelectionJob) -> tuple[dict[str, int], dict[str, Any]]:
+        self._check_sizes(job)
+        folds = job.cv.draw(job.rng)
+        job.refits.check([test for _, test in folds])
+        size = self.n_features_to_select
+        n_eliminations = 2 if isinstance(size, str) else 1
+        n_steps = len(self._sizes(len(job.groups), self.min_features))
+        refits = job.refits.expecting(n_eliminations * n_steps * len(folds))
+
+        attributes: dict[str, Any] = {"cv_results_": None, "_choice": None}
         if isinstance(size, str):
-            evidence = self._find_size(search, folds, size)
-            size = evidence["_choice"][0]
+            attributes = self._find_size(job, refits, folds, rule=size)
+            size = attributes["_choice"][0]
 
-        sizes = self._sizes(len(groups), int(size))
+        # The elimination goes on below the chosen size, to put the kept groups in order too.
+        sizes = self._sizes(len(job.groups), int(size))
+        smaller_sizes = self._sizes(int(size), self.min_features)[1:]
+        order = _order_by_elimination(job, refits, folds, sizes + smaller_sizes)
         ranks: dict[str, int] = {}
-        for step, count in enumerate(sizes[1:]):
-            result = search.refits.cross_validate(groups, folds, search.rng, search.run)
-            if step == 0:
-                deliver([result], several=False)
-            ranks |= dict.fromkeys(groups, len(sizes) - step)
-            groups = _best(groups, result, count)
-        return ranks | dict.fromkeys(groups, 1), evidence
+        for step, count in enumerate(sizes):
+            ranks |= dict.fromkeys(order[:count], len(sizes) - step)
+        return ranks, attributes | {"order_": order}
 
-    def _find_size(self, search: Search, folds: Folds, rule: str) -> dict[str, Any]:
-        """The final elimination ranks by every row, so its own scores would be too good."""
-        sizes, rng = self._sizes(len(search.groups), 1), search.rng
-        tasks = [
-            (*search.splitter.split_again(train, rng), test, draw_seed(rng))
-            for train, test in folds
-        ]
-        search.refits.check([rank for _, rank, _, _ in tasks])
-        curves = search.run(partial(_eliminate, search.refits, search.groups, sizes), tasks)
+    def _find_size(
+        self, job: SelectionJob, refits: Refits, folds: Folds, rule: str
+    ) -> dict[str, Any]:
+        """Score each size on rows that ranked no group. Those that did would flatter it."""
+        sizes = self._sizes(len(job.groups), self.min_features)
+        tasks = []
+        for train, test in folds:
+            fit_rows, rank_rows = job.cv.split_again(train, job.rng)
+            tasks.append(_CurveTask(fit_rows, rank_rows, test, draw_seed(job.rng)))
+        refits.check([task.rank_rows for task in tasks])
+        curves = job.run(partial(_curve_of_fold, refits, job.groups, sizes), tasks)
+
+        ascending = sizes[::-1]
         scores = np.array([curve.scores for curve in curves])
         cv_results = {
-            "n_features": np.array(sizes[::-1]),
+            "n_features": np.array(ascending),
             "mean_test_score": scores.mean(axis=0),
             "std_test_score": scores.std(axis=0),
         }
-        size = sizes[::-1][choose_size(curves, rule)]
+        size = ascending[choose_size(curves, rule, job.cv.data.labels)]
         return {"cv_results_": cv_results, "_choice": (size, curves[0].scoring)}
+
+    def _order_of_old_fit(self) -> list[str] | None:
+        """Such a fit has only ``ranking_``, so columns of one rank stay in the order of X."""
+        if self.feature_groups is not None:
+            return None
+        default_names = [f"x{j}" for j in range(self.n_features_in_)]
+        names = getattr(self, "feature_names_in_", default_names)
+        return [names[j] for j in np.argsort(self.ranking_, kind="stable")]
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the held-out score against the size, mark the choice, and return the axes."""
@@ -184,27 +230,53 @@ class RecursiveSelector(RefittingSelector):
                 "There is no curve to draw, since n_features_to_select was a count. Fit with "
                 '"smallest" or "best", or read ranking_.'
             )
-        return draw_curve(self.cv_results_, *self._choice, self.n_features_in_, ax)
+        size, scoring = self._choice
+        # The chart speaks of features, and not of groups, if its largest size equals this count.
+        n_columns = self.n_features_in_
+        if len(getattr(self, "order_", ())) == n_columns:  # some may be always kept
+            n_columns = self.cv_results_["n_features"][-1]
+        return draw_curve(self.cv_results_, size, scoring, n_columns, ax)
 
 
-def _best(groups: Groups, result: ImportanceResult, count: int) -> Groups:
-    """Keep the most important groups, best first, so that the last ranking breaks any tie."""
-    order = np.argsort(-result.importances_mean, kind="stable")
-    return {result.names[k]: groups[result.names[k]] for k in order[:count]}
+def _best_first(result: ImportanceResult) -> list[str]:
+    """Groups that tie stay in the order that the previous step gave them."""
+    return [result.names[k] for k in np.argsort(-result.importances_mean, kind="stable")]
 
 
-def _eliminate(
-    refits: Refits, groups: Groups, sizes: list[int], task: tuple[Array, Array, Array, int]
-) -> FoldCurve:
-    """Walk down the sizes in one fold, which has rows to fit on, to rank on and to score on."""
-    train, rank, test, seed = task
-    rng, metrics = np.random.RandomState(seed), []
-    for count in [*sizes[1:], 0]:
-        fitted = refits.fit(groups, train)
-        metric, rows = refits.score(fitted, test)
+def _order_by_elimination(
+    job: SelectionJob, refits: Refits, folds: Folds, sizes: list[int]
+) -> list[str]:
+    """Rank by all folds at each size. Each step puts only the remaining groups in a new order."""
+    order = list(job.groups)
+    measured_sizes = sizes[:-1] or sizes  # the last size has nothing more to drop
+    for size in measured_sizes:
+        groups = {name: job.groups[name] for name in order[:size]}
+        result = refits.cross_validate(groups, folds, job.rng, job.run)
+        if size == len(order) > 1:
+            deliver([result], several=False)  # for its warnings
+        order[:size] = _best_first(result)
+    return order
+
+
+class _CurveTask(NamedTuple):
+    fit_rows: Array
+    rank_rows: Array
+    score_rows: Array
+    seed: int
+
+
+def _curve_of_fold(refits: Refits, groups: Groups, sizes: list[int], task: _CurveTask) -> FoldCurve:
+    """Walk down the sizes in one fold, and score each."""
+    rng = np.random.RandomState(task.seed)
+    order = list(groups)
+    metrics = []
+    for size in sizes:
+        remaining = {name: groups[name] for name in order[:size]}
+        fitted = refits.fit(remaining, task.fit_rows)
+        metric, rows = refits.score(fitted, task.score_rows)
         metrics.append(metric)
-        if count:
-            groups = _best(groups, refits.measure(fitted, groups, rank, draw_seed(rng)), count)
+        if size > sizes[-1]:
+            order = _best_first(refits.measure(fitted, remaining, task.rank_rows, draw_seed(rng)))
     return FoldCurve.of(metrics[::-1], rows)
 
 

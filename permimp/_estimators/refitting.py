@@ -1,4 +1,4 @@
-"""The frame of the selectors that fit many times, and then predict from the kept columns."""
+"""The base of the selectors that fit many times, and then predict from the kept columns."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -7,18 +7,20 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.utils.validation import check_is_fitted
-from tqdm import tqdm
 
-from permimp._data import Dataset, Groups, resolve_groups
+from permimp._data import Dataset, Groups, Table, as_table, resolve_groups
+from permimp._data.constants import add_constants
 from permimp._data.groups import check_disjoint
 from permimp._engine.options import ShuffleOptions
+from permimp._estimators.always_keep import set_apart
 from permimp._estimators.base import BaseSelector
 from permimp._models.wrappers import is_frozen, layers
 from permimp._refitting.fitting import Trainer, check_one_metric, check_refittable, is_classifier
 from permimp._refitting.folds import split_target
-from permimp._refitting.refits import Refits, Runner
-from permimp._refitting.splitting import Splitter
-from permimp._refitting.subsets import Subset, fit_subset
+from permimp._refitting.loop import Runner
+from permimp._refitting.refits import Refits
+from permimp._refitting.splitting import FoldSource
+from permimp._refitting.subsets import Fitted, Subset, fit_subset
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice
 from permimp._utils.errors import warn
@@ -26,15 +28,22 @@ from permimp._utils.seeds import as_random_state, draw_seed
 from permimp._utils.workers import Workers
 
 
-@dataclass(frozen=True)
-class Search:
+@dataclass(frozen=True, kw_only=True)
+class SelectionJob:
     """What a rule of selection works with."""
 
-    groups: Groups
+    groups: Groups  # the candidates: all but those that are always kept
     refits: Refits
-    splitter: Splitter
+    cv: FoldSource
     rng: np.random.RandomState
     run: Runner
+
+    @property
+    def splitter(self) -> FoldSource:
+        return self.cv
+
+
+Search = SelectionJob
 
 
 class RefittingSelector(BaseSelector):
@@ -52,8 +61,15 @@ class RefittingSelector(BaseSelector):
     _constants: Any = None  # one row like X, with the values that dropped columns are held at
 
     @abstractmethod
-    def _select(self, search: Search) -> tuple[dict[str, int], dict[str, Any]]:
-        """Return the rank of each group, which is 1 if it is kept, and the fitted attributes."""
+    def _select(self, job: SelectionJob) -> tuple[dict[str, int], dict[str, Any]]:
+        """Return the rank of each candidate, which is 1 if it is kept, and the fitted attributes.
+
+        One of these is ``order_``, the names of the candidates, best first.
+        """
+
+    def _order_of_old_fit(self) -> list[str] | None:
+        """Derive ``order_`` for a selector that was pickled without it, if that can be done."""
+        return None
 
     def fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, **params: Any
@@ -62,33 +78,43 @@ class RefittingSelector(BaseSelector):
 
         Without metadata routing, ``sample_weight`` goes to the scorer and to each ``fit`` (a
         Pipeline's last step), ``groups`` to the splitter, and ``params`` to each ``fit``, cut to
-        its rows. With routing, each goes to whichever of the three asks for it.
+        its rows. With routing, each goes to whichever of the three asks for it. Either way, each
+        label in ``groups`` counts as one unit of evidence, and is one query for a ranker.
         """
         self._check_params()
-        workers, rng = Workers(self.n_jobs, self.verbose), as_random_state(self.random_state)
+        workers = Workers(self.n_jobs, self.verbose)
+        rng = as_random_state(self.random_state)
         options = ShuffleOptions(
-            self.n_repeats, 1.0, self.sampler, self._needs_p_values, algorithm=self.algorithm
+            n_repeats=self.n_repeats,
+            sampler=self.sampler,
+            intervals=self._needs_p_values,
+            algorithm=self.algorithm,
         )
         trainer, split_params = self._route(X, y, sample_weight, groups, params)
-        trainer, data = trainer.seeded(draw_seed(rng)), trainer.data
-        splitter = Splitter.of(self.cv, self.estimator, data, split_params)
-        found = self._groups(data)
-        check_disjoint(found, data.names)
-        refits = Refits.of(trainer, self.scoring, options, len(found))
-        with tqdm(desc="permimp", total=0, unit="task", disable=not self.verbose) as bar:
-            ranks, evidence = self._select(
-                Search(found, refits, splitter, rng, Runner(workers, bar))
-            )
+        trainer = trainer.seeded(draw_seed(rng))
+        data = trainer.data
+        cv = FoldSource.of(self.cv, self.estimator, data, split_params)
+        all_groups = self._groups(data)
+        check_disjoint(all_groups, data.names)
+        always_kept, candidates = set_apart(self.always_keep, all_groups, self.estimator, data)
+        refits = Refits.of(trainer, self.scoring, options, candidates, always_kept)
+        with Runner.open(workers) as run:
+            job = SelectionJob(groups=candidates, refits=refits, cv=cv, rng=rng, run=run)
+            ranks, attributes = self._select(job)
+        attributes.setdefault("order_", sorted(ranks, key=ranks.__getitem__))
+        attributes["order_"] = [*always_kept, *attributes["order_"]]
 
-        ranking = np.empty(data.table.n_columns, dtype=int)
-        for name, columns in found.items():
+        ranking = np.ones(data.table.n_columns, dtype=int)
+        for name, columns in candidates.items():
             ranking[columns] = ranks[name]
-        kept = np.flatnonzero(ranking == 1)
+        support = ranking == 1
+        kept = np.flatnonzero(support)
         if not len(kept):
             warn(f"No features were selected. {self._to_keep_more}")
-        model, subset = _refit(trainer, kept) if self.refit else (None, Subset(kept))
-        self._store(data, support_=ranking == 1, ranking_=ranking, estimator_=model, **evidence)
-        self._constants, self._holds_constant = subset.constants, subset.constants is not None
+        model, subset = _refit(trainer, kept) if self.refit else Fitted(None, Subset(kept))
+        self._store(data, support_=support, ranking_=ranking, estimator_=model, **attributes)
+        self._constants = subset.constants
+        self._holds_constant = subset.constants is not None
         return self
 
     def _check_params(self) -> None:
@@ -100,9 +126,8 @@ class RefittingSelector(BaseSelector):
                 f'splitter or an iterable of splits; got {self.cv!r}. For "prefit" or "oob", use '
                 "PermutationImportance."
             )
-        check_refittable(
-            next((m for m, _ in layers(self.estimator) if is_frozen(m)), self.estimator)
-        )
+        frozen = [layer for layer, _ in layers(self.estimator) if is_frozen(layer)]
+        check_refittable(frozen[0] if frozen else self.estimator)
 
     def _groups(self, data: Dataset) -> Groups:
         return resolve_groups(self.feature_groups, data.table, data.names, complete=True)
@@ -111,26 +136,60 @@ class RefittingSelector(BaseSelector):
         check_is_fitted(self)
         return self.support_
 
+    def transform(self, X: Any) -> Any:
+        """Return the selected columns. X has all the columns, or is a frame of the kept ones."""
+        table = self._only_kept_columns(X)
+        return super().transform(X) if table is None else table.native
+
     def _model_input(self, X: Any) -> Any:
-        table = self._checked(X)
-        return Subset(np.flatnonzero(self.support_), self._constants).of(table)
+        table = self._only_kept_columns(X)
+        kept = np.flatnonzero(self.support_)
+        if table is None:
+            return Subset(kept, self._constants).of(self._checked(X))
+        if self._constants is None:
+            return table.native
+        return add_constants(table, kept, as_table(self._constants))
+
+    def _only_kept_columns(self, X: Any) -> Table | None:
+        """If X is a frame of just the kept columns, return them in the order of ``fit``."""
+        check_is_fitted(self)
+        if not hasattr(self, "feature_names_in_") or self.support_.all():
+            return None
+        table = as_table(X)
+        names = self.feature_names_in_[self.support_]
+        positions = {label: j for j, label in enumerate(table.labels or ())}
+        if not positions or positions.keys() != set(names):
+            return None
+        return as_table(table.select(np.array([positions[name] for name in names])))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "support_" in state and "order_" not in state:
+            order = self._order_of_old_fit()
+            if order is not None:
+                self.order_ = order
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "support_")
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.no_validation = True  # the model judges the kept columns, and nobody reads the rest
+        tags.no_validation = True  # the model checks the kept columns, and the rest are not read
         return tags
 
 
-def _refit(trainer: Trainer, kept: Array) -> tuple[Any, Subset]:
+def _refit(trainer: Trainer, kept: Array) -> Fitted:
     """Fit on all rows. With no columns, the model is a dummy."""
     data = trainer.data
     if len(kept):
         return fit_subset(trainer, kept, np.arange(data.table.n_rows))
-    y, subset = split_target(data), Subset(kept)
-    classifies = y is None or is_classifier(trainer.estimator) or y.dtype.kind not in "fiub"
-    dummy = DummyClassifier() if classifies else DummyRegressor()
-    y = np.zeros(data.table.n_rows, dtype=int) if y is None else y
-    return dummy.fit(subset.of(data.table), y, data.weights), subset
+    y = split_target(data)
+    if y is None or y.dtype.names:  # without y, or for survival times, all rows get the same 0
+        y = np.zeros(data.table.n_rows, dtype=int)
+        dummy = DummyClassifier()
+    elif is_classifier(trainer.estimator) or y.dtype.kind not in "fiub":
+        dummy = DummyClassifier()
+    else:
+        dummy = DummyRegressor()
+    subset = Subset(kept)
+    return Fitted(dummy.fit(subset.of(data.table), y, data.weights), subset)

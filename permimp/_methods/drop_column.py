@@ -1,7 +1,9 @@
 """What the learner loses without a group."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,13 @@ from permimp._engine.inputs import CheckedInputs
 from permimp._engine.measurement import check_baselines
 from permimp._engine.reporting import deliver, make_result, meaning_of
 from permimp._inference.standard_errors import Evidence, SamplingVariance
-from permimp._refitting.fitting import (
-    Trainer,
-    check_refittable,
-    scorers_before_fit,
-)
-from permimp._refitting.folds import Folds, make_folds
-from permimp._refitting.pooling import join_folds
-from permimp._refitting.subsets import fit_subset
+from permimp._refitting.fitting import Trainer, check_refittable, scorers_before_fit
+from permimp._refitting.folds import make_folds
+from permimp._refitting.loop import FoldTask, Runner, fit_and_measure, pool
+from permimp._refitting.rankers import qid_column, with_queries
+from permimp._refitting.subsets import Fitted
 from permimp._results.importance import ImportanceResult
-from permimp._results.records import Errors
+from permimp._results.records import Errors, Meaning
 from permimp._scoring.binding import Scoring
 from permimp._scoring.metrics.metric import Metric
 from permimp._scoring.resolve import is_several
@@ -38,6 +37,7 @@ def drop_column_importance(
     cv: Any = None,
     groups: Any = None,
     sample_weight: Any = None,
+    params: dict[str, Any] | None = None,
     feature_groups: Any = None,
     feature_names: Any = None,
     n_jobs: int | None = None,
@@ -47,17 +47,21 @@ def drop_column_importance(
     """Refit without each group, and compare held-out scores on the same folds.
 
     If the estimator may refer to columns by name or position, as a ``ColumnTransformer`` does, the
-    group is held at one of its values instead. The other arguments are those of
-    ``permutation_importance``.
+    group is held at one of its values instead. If one of the two ways fails, the other is tried.
+    The other arguments are those of ``permutation_importance``.
 
     Parameters
     ----------
     estimator : estimator
         It is cloned and fitted once per fold and group, and once more per fold.
     cv : None, int, splitter or iterable of splits
-        5 folds by default.
+        5 folds by default. A count gives folds that are not shuffled.
     groups : array-like, optional
-        The labels of the rows, for a splitter such as ``GroupKFold``.
+        A label for each row, for a splitter such as ``GroupKFold``. Each label is one unit of
+        evidence in the intervals, and one query for a ranker.
+    params : dict, optional
+        Parameters for each ``fit``, as in ``cross_validate``. Those with one entry per row are cut
+        to the training rows.
     random_state : int, RandomState or Generator, optional
         Seeds the clones, if the estimator has no seed.
 
@@ -68,71 +72,82 @@ def drop_column_importance(
         for one fit. For several metrics, a dict of them.
     """
     check_refittable(estimator)
-    workers, data = (
-        Workers(n_jobs, verbose),
-        Dataset.check(X, y, sample_weight, feature_names, groups=groups),
-    )
-    found = resolve_groups(feature_groups, data.table, data.names)
+    if not isinstance(params, Mapping | None):
+        raise TypeError(f"params must be None or a dict of parameters for fit; got {params!r}.")
+    params = dict(params or {})
+    workers = Workers(n_jobs, verbose)
+    data = Dataset.check(X, y, sample_weight, feature_names, groups=groups)
+    data = with_queries(estimator, data, params)
+    measured = resolve_groups(feature_groups, data.table, data.names)
     folds = make_folds(cv, estimator, data, {"groups": groups})
     scorers_before_fit(estimator, scoring, data)
-    trainer = Trainer.of(estimator, data, groups).seeded(draw_seed(random_state))
-    score = partial(_score, trainer, scoring, folds)
-    tasks = list(product(range(len(folds)), [np.arange(0), *found.values()]))
-    done, by_fold = workers.map(score, tasks), []
-    for _, test in folds:
-        full = next(done)
-        without = [next(done) for _ in found]
-        by_fold.append(
-            [
-                _compare(found, data.take(test, table=data.table), *scores)
-                for scores in zip(full, *without, strict=True)
-            ]
-        )
-    next(done, None)  # lets joblib and the progress bar close
-    results = [
-        join_folds(parts, folds, data.labels, of_learner=True)
-        for parts in zip(*by_fold, strict=True)
+    trainer = Trainer.of(estimator, data, params).seeded(draw_seed(random_state))
+
+    # Each fold is fitted on all columns, and then once without each group.
+    qid = qid_column(estimator, data)  # it is no feature, and no fit can do without it
+    left_out = [np.arange(0), *(columns[columns != qid] for columns in measured.values())]
+    tasks = [
+        FoldTask(train=train, test=test, left_out=columns)
+        for train, test in folds
+        for columns in left_out
     ]
-    return deliver(results, is_several(scoring) or len(results) > 1)
+    by_fold = []
+    with Runner.open(workers) as run:
+        outcomes = fit_and_measure(trainer, partial(_score, data, scoring), tasks, run)
+        for _, test in folds:
+            held_out = data.take(test, table=data.table)
+            by_metric = zip(*islice(outcomes, len(left_out)), strict=True)
+            by_fold.append([_compare(measured, held_out, *scores) for scores in by_metric])
+        next(outcomes, None)  # lets joblib finish
+    results = pool(by_fold, folds, data, of_learner=True)
+    return deliver(results, several=is_several(scoring) or len(results) > 1)
+
+
+@dataclass(frozen=True)
+class _Score:
+    """What a worker sends back about one metric of one fit."""
+
+    name: str
+    value: float
+    meaning: Meaning
+    influence: Array | None  # of each held-out row, if the metric has intervals
+
+    @classmethod
+    def of(cls, metric: Metric) -> "_Score":
+        meaning = meaning_of(metric, quantity="{drop} in {metric} without the group")
+        influence = metric.row_influence() if metric.has_influence else None
+        return cls(metric.name, metric.baseline, meaning, influence)
 
 
 def _score(
-    trainer: Trainer, scoring: Any, folds: Folds, task: tuple[int, Array]
-) -> list[dict[str, Any]]:
-    """Fit one fold without some columns, and describe each metric on its other part."""
-    (train, test), columns = folds[task[0]], task[1]
-    kept = np.setdiff1d(np.arange(trainer.data.table.n_columns), columns)
-    fitted, subset = fit_subset(trainer, kept, train)
-    held_out = subset.take(trainer.data, test)
-    inputs = CheckedInputs.of_groups(fitted, held_out, scoring, {}, Workers())
+    data: Dataset, scoring: Any, fitted: Fitted, task: FoldTask, workers: Workers
+) -> list[_Score]:
+    held_out = fitted.subset.take(data, task.test)
+    inputs = CheckedInputs.of_groups(fitted.model, held_out, scoring, {}, workers)
     metrics = Scoring(inputs.scorers, inputs.model, held_out).bind_unshuffled()
-    return [_describe(metric) for metric in (metrics if len(columns) else check_baselines(metrics))]
+    if not len(task.left_out):
+        check_baselines(metrics)
+    return [_Score.of(metric) for metric in metrics]
 
 
-def _describe(metric: Metric) -> dict[str, Any]:
-    meaning = meaning_of(metric, quantity="{drop} in {metric} without the group")
-    facts = {"name": metric.name, "score": metric.baseline, "meaning": meaning}
-    return facts | ({"influence": metric.row_influence()} if metric.has_influence else {})
-
-
-def _compare(
-    groups: Groups, data: Dataset, full: dict[str, Any], *without: dict[str, Any]
-) -> ImportanceResult:
-    if all("influence" in facts for facts in (full, *without)):
-        terms = np.array([full["influence"] - other["influence"] for other in without])
+def _compare(groups: Groups, data: Dataset, full: _Score, *without: _Score) -> ImportanceResult:
+    """Return one fold's result for one metric."""
+    influences = [score.influence for score in (full, *without) if score.influence is not None]
+    if len(influences) == 1 + len(without):
+        terms = influences[0] - np.array(influences[1:])
         errors = Errors.of(SamplingVariance.of(terms, terms.shape[1], Evidence.of(data)))
     else:
         errors = Errors(
-            missing_because=f"drop_column_importance has none for the metric {full['name']!r}. "
+            missing_because=f"drop_column_importance has none for the metric {full.name!r}. "
             'Use a common one, such as "neg_log_loss", "roc_auc" or "r2".'
         )
     return make_result(
         groups,
-        np.array([[full["score"] - other["score"]] for other in without]),
-        baseline=full["score"],
-        scoring=full["name"],
+        np.array([[full.value - score.value] for score in without]),
+        baseline=full.value,
+        scoring=full.name,
         algorithm="refit",
         rows=data.positions,
-        meaning=full["meaning"],
+        meaning=full.meaning,
         errors=errors,
     )

@@ -10,7 +10,10 @@ from permimp._engine.inputs import CheckedInputs
 from permimp._engine.options import ShuffleOptions
 from permimp._engine.reporting import deliver
 from permimp._engine.shuffling import measure_shuffles
-from permimp._refitting.folds import CrossValidation, Folds, make_folds
+from permimp._refitting.fitting import Trainer
+from permimp._refitting.given_folds import read_folds
+from permimp._refitting.loop import Runner
+from permimp._refitting.refits import Refits
 from permimp._utils.seeds import as_random_state, draw_seed
 from permimp._utils.workers import Workers
 
@@ -107,35 +110,30 @@ def permutation_importance(
     >>> result.names, result.importances_mean.round(2).tolist()
     (['blood', 'body'], [0.35, 0.4])
     """
-    options = ShuffleOptions(n_repeats, max_samples, sampler, intervals, per_row, algorithm)
+    options = ShuffleOptions(
+        n_repeats=n_repeats,
+        max_samples=max_samples,
+        sampler=sampler,
+        intervals=intervals,
+        per_row=per_row,
+        algorithm=algorithm,
+    )
     data = Dataset.check(X, y, sample_weight, feature_names, groups=groups)
     workers = Workers(n_jobs, verbose)
-    if isinstance(estimator, Mapping):
-        folds = _folds_of(estimator, data)
-        found = resolve_groups(feature_groups, data.table, data.names)
-        validation = CrossValidation(data, folds, found, scoring, options, workers)
-        return deliver(*validation.measure(estimator["estimator"], as_random_state(random_state)))
-    inputs = CheckedInputs.of(estimator, data, scoring, feature_groups, workers)
-    return deliver(*measure_shuffles(inputs, options, draw_seed(random_state)))
+    if not isinstance(estimator, Mapping):
+        inputs = CheckedInputs.of(estimator, data, scoring, feature_groups, workers)
+        results, several = measure_shuffles(inputs, options, draw_seed(random_state))
+        return deliver(results, several)
 
-
-def _folds_of(fitted: Mapping[str, Any], data: Dataset) -> Folds:
-    """Read the rows of each fold from the output of ``cross_validate``."""
-    if missing := [f"return_{key}=True" for key in ("estimator", "indices") if key not in fitted]:
-        raise ValueError(
-            "A dict as estimator must come from cross_validate, and hold the models and their "
-            f"rows. Call cross_validate with {' and '.join(missing)}."
-        )
-    splits = list(zip(fitted["indices"]["train"], fitted["indices"]["test"], strict=True))
-    if len(splits) != len(fitted["estimator"]):
-        raise ValueError(
-            f"The dict has {len(fitted['estimator'])} models for {len(splits)} folds. Pass the "
-            "output of cross_validate as it is."
-        )
-    last = max((np.max(rows, initial=0) for split in splits for rows in split), default=0)
-    if last >= data.n_given:
-        raise ValueError(
-            f"The folds of cross_validate reach row {last}, but X has {data.n_given} rows. Pass "
-            "the X and y that cross_validate was given."
-        )
-    return make_folds(splits, None, data, {})
+    # The output of cross_validate: its models are fitted already, on all the columns.
+    folds = read_folds(estimator, data)
+    models = list(estimator["estimator"])
+    measured = resolve_groups(feature_groups, data.table, data.names)
+    all_columns = np.arange(data.table.n_columns)
+    refits = Refits(Trainer(None, data, {}), scoring, options, always_kept=all_columns)
+    refits = refits.expecting(len(folds))
+    refits.check([test for _, test in folds])
+    rng = as_random_state(random_state)
+    with Runner.open(workers, shares_workers=True) as run:
+        results, several = refits.cross_validate_all(measured, folds, rng, run, models)
+    return deliver(results, several)

@@ -1,4 +1,4 @@
-"""Fitting clones of the caller's estimator, on all rows or on folds."""
+"""Fitting clones of the caller's estimator, on all rows or on some."""
 
 from dataclasses import dataclass, replace
 from inspect import isclass
@@ -6,18 +6,22 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn import config_context, get_config
-from sklearn.base import clone
 from sklearn.utils.metadata_routing import get_routing_for_object
 
-from permimp._data import Dataset, as_array, take_rows
+from permimp._data import Dataset, as_array, as_table, take_rows
 from permimp._models.kinds import tags_of
 from permimp._models.model import Model, check_not_pairwise
+from permimp._models.weights import declines_weights, takes_weights
 from permimp._models.wrappers import is_frozen, is_search, layers, outermost_search, score_owner
+from permimp._refitting.rankers import queries_of, ranker_params
 from permimp._scoring.resolve import is_several, resolve_scorers
-from permimp._scoring.scorers import Scorer, accepts
+from permimp._scoring.scorers import Scorer
 from permimp._utils.arrays import Array
+from permimp._utils.cloning import clone_model
 from permimp._utils.errors import warn
 from permimp._utils.seeds import seeded_clone
+
+_OFFSETS = ("base_margin", "init_score", "baseline")  # of XGBoost, LightGBM and CatBoost
 
 
 def is_classifier(estimator: Any) -> bool:
@@ -62,6 +66,16 @@ def scorers_before_fit(estimator: Any, scoring: Any, data: Dataset) -> list[Scor
     return resolve_scorers(Model(estimator), scoring, data, fitted=False)
 
 
+def warn_about_offsets(params: dict[str, Any]) -> None:
+    for name, value in params.items():
+        if name.rpartition("__")[2] in _OFFSETS and value is not None:
+            warn(
+                f"The offset {name} reaches fit but not predict, so the held-out scores and the "
+                "importances are wrong. For counts, fit the rate instead: divide y by the "
+                "exposure, and pass the exposure as sample_weight."
+            )
+
+
 @dataclass(frozen=True)
 class Trainer:
     """Fits clones of an estimator. ``params`` go to each ``fit``, cut to its rows."""
@@ -72,38 +86,67 @@ class Trainer:
     routed: bool = False  # the parameters are meant for metadata routing
 
     @classmethod
-    def of(cls, estimator: Any, data: Dataset, row_groups: Any = None, params: Any = None) -> Self:
+    def of(cls, estimator: Any, data: Dataset, params: dict[str, Any] | None = None) -> Self:
         """Send the weights to the last step, and the rows' labels to a search that needs them.
 
-        With metadata routing on, they go to the steps that have asked for them, if any have.
+        With metadata routing on, they go to the steps that have asked for them. If no step has
+        said anything, they go where they would without routing.
         """
-        chain, usual, params = [*layers(estimator)], {}, params or {}
-        for layer, prefix in chain:
-            if is_search(layer) and "Group" in type(layer.cv).__name__:
-                usual[f"{prefix}groups"] = row_groups
-        last, prefix = chain[-1]
-        if data.weights is not None and accepts(last.fit):
-            usual[f"{prefix}sample_weight"] = data.weights
-        elif data.weights is not None:
-            name = type(last).__name__
-            warn(f"{name}.fit takes no sample_weight, so only the scores are weighted.")
-        plain = {name.rpartition("__")[2]: value for name, value in usual.items()}
+        params = params or {}
+        warn_about_offsets(params)
         routing = get_config()["enable_metadata_routing"]
-        if routing and get_routing_for_object(estimator).consumes("fit", plain) == set(plain):
-            return cls(estimator, data, plain | params, routed=True)
-        return cls(estimator, data, usual | params)
+        last, last_prefix = list(layers(estimator))[-1]
+
+        metadata = {}  # by the names that reach each step without routing
+        for layer, prefix in layers(estimator):
+            if is_search(layer) and "Group" in type(layer.cv).__name__ and data.labels is not None:
+                metadata[f"{prefix}groups"] = data.labels.values
+        if data.weights is not None:
+            metadata[f"{last_prefix}sample_weight"] = data.weights
+
+        if routing:
+            plain = {name.rpartition("__")[2]: value for name, value in metadata.items()} | params
+            requested = get_routing_for_object(estimator).consumes("fit", plain)
+            if "sample_weight" not in requested and declines_weights(last):
+                plain.pop("sample_weight", None)
+                metadata.pop(f"{last_prefix}sample_weight", None)
+            if requested == set(plain):
+                return cls(estimator, data, plain, routed=True)
+
+        if f"{last_prefix}sample_weight" in metadata and not takes_weights(last):
+            warn(
+                f"{type(last).__name__}.fit takes no sample_weight, so only the scores are "
+                "weighted."
+            )
+            del metadata[f"{last_prefix}sample_weight"]
+        return cls(estimator, data, metadata | params)
 
     def seeded(self, seed: int) -> Self:
         return replace(self, estimator=seeded_clone(self.estimator, seed))
 
     def fit(self, rows: Array | None = None, X: Any = None) -> Any:
         """Fit on copies of some or all rows. ``X`` stands in for those rows of the table."""
-        data, fitted = self.data, clone(self.estimator)
-        rows = np.arange(data.table.n_rows) if rows is None else rows
-        X = data.table.rows(rows) if X is None else X
+        data = self.data
+        model = clone_model(self.estimator)
+        routed = self.routed
+        if rows is None:
+            rows = np.arange(data.table.n_rows)
+
+        queries = queries_of(self.estimator, data, self.params)
+        if queries is None:
+            params = data.cut(self.params, rows)
+        else:
+            order = np.argsort(queries[rows], kind="stable")
+            rows = rows[order]
+            routed = routed and bool(self.params)  # a Pipeline cannot route to CatBoost
+            X = None if X is None else as_table(X).rows(order)
+            params = ranker_params(model, data, queries[rows], data.cut(self.params, rows), routed)
+
+        if X is None:
+            X = data.table.rows(rows)
         y = None if data.y is None else take_rows(data.y, rows)
-        with config_context(enable_metadata_routing=self.routed):
-            fitted.fit(
-                X, as_array(y) if isinstance(y, list | tuple) else y, **data.cut(self.params, rows)
-            )
-        return fitted
+        if isinstance(y, list | tuple):
+            y = as_array(y)
+        with config_context(enable_metadata_routing=routed):
+            model.fit(X, y, **params)
+        return model

@@ -1,33 +1,27 @@
-"""Cross-validation: cut the rows, fit on each training part, measure, and pool."""
+"""Cutting the rows into folds."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
-from sklearn.model_selection import check_cv
+from sklearn.model_selection import GroupKFold, check_cv
+from sklearn.utils.metadata_routing import get_routing_for_object
 
-from permimp._data import Dataset, Groups, as_array, check_length
-from permimp._engine.inputs import CheckedInputs
-from permimp._engine.options import ShuffleOptions
-from permimp._engine.shuffling import measure_shuffles
-from permimp._refitting.fitting import Trainer, is_classifier, scorers_before_fit
-from permimp._refitting.pooling import join_folds
-from permimp._results.importance import ImportanceResult
+from permimp._data import Dataset, as_array, check_length
+from permimp._refitting.fitting import is_classifier
+from permimp._refitting.rankers import query_parameter
 from permimp._utils.arrays import Array
-from permimp._utils.checks import count_samples, is_integer
-from permimp._utils.seeds import draw_seed
-from permimp._utils.workers import Workers
+from permimp._utils.checks import is_integer
 
-Folds: TypeAlias = list[tuple[Array, Array]]
+Folds: TypeAlias = list[tuple[Array, Array]]  # the training rows and the held-out rows of each
+
+DEFAULT_FOLDS = 5
+LEAST_HELD_OUT = 2  # rows, so that they can exchange values
 
 
-def check_cv_argument(cv: Any) -> None:
-    if np.isscalar(cv) and not (is_integer(cv) and cv >= 2):  # type: ignore[operator]
-        raise ValueError(
-            "cv must be None, a count of at least 2, a splitter or an iterable of splits, or "
-            f'for PermutationImportance "prefit" or "oob"; got {cv!r}.'
-        )
+def is_count(cv: Any) -> bool:
+    """Tell whether ``cv`` gives only the number of folds, and leaves the splitter to us."""
+    return cv is None or np.isscalar(cv)
 
 
 def split_target(data: Dataset) -> Array | None:
@@ -35,69 +29,56 @@ def split_target(data: Dataset) -> Array | None:
     return None if isinstance(data.y, Mapping | None) else as_array(data.y)
 
 
+def as_splitter(cv: Any, estimator: Any, data: Dataset) -> Any:
+    """Read ``cv`` as scikit-learn does, but keep a ranker's queries whole by default."""
+    if np.isscalar(cv) and not (is_integer(cv) and cv >= 2):  # type: ignore[operator]
+        raise ValueError(
+            "cv must be None, a count of at least 2, a splitter or an iterable of splits, or "
+            f'for PermutationImportance "prefit" or "oob"; got {cv!r}.'
+        )
+    if is_count(cv) and data.labels is not None and query_parameter(estimator):
+        return GroupKFold(cv or DEFAULT_FOLDS)
+    return check_cv(cv, split_target(data), classifier=is_classifier(estimator))
+
+
+def split_rows(
+    splitter: Any, data: Dataset, params: dict[str, Any]
+) -> Iterator[tuple[Array, Array]]:
+    """Call ``split``. Those of scikit-learn's splitters that ignore ``groups`` do not get them."""
+    params = dict(params)
+    if type(splitter).__module__.startswith("sklearn."):
+        if not get_routing_for_object(splitter).consumes("split", ["groups"]):
+            params.pop("groups", None)
+        elif params.get("groups") is None and data.labels is not None:
+            params["groups"] = data.labels.values
+    return splitter.split(data.table.native, split_target(data), **params)
+
+
 def make_folds(cv: Any, estimator: Any, data: Dataset, params: dict[str, Any]) -> Folds:
-    """Cut the rows, and refuse a part that cannot be measured."""
+    """Cut the rows, and refuse a part that cannot be measured. ``params`` go to ``split``."""
     if params.get("groups") is not None:
         check_length("groups", params["groups"], data.table.n_rows)
-    check_cv_argument(cv)
-    y = split_target(data)
-    splitter = check_cv(cv, y, classifier=is_classifier(estimator))
-    everyone, folds = np.arange(data.table.n_rows), []
-    name = f"cv={cv!r}" if cv is None or np.isscalar(cv) else f"cv ({type(cv).__name__})"
-    for train, test in splitter.split(data.table.native, y, **params):
-        train, test = everyone[train], everyone[test]
-        if len(test) < 2 or (data.weights is not None and not data.weights[test].any()):
-            lack = f"has {len(test)} row" if len(test) < 2 else "has only weights of zero"
-            raise ValueError(
-                f"A held-out part of {name} {lack}, so it cannot be measured. Use a splitter with "
-                "larger or shuffled parts, such as KFold(5, shuffle=True)."
-            )
-        folds.append((train, test))
+    splitter = as_splitter(cv, estimator, data)
+    name = f"cv={cv!r}" if is_count(cv) else f"cv ({type(cv).__name__})"
+    all_rows = np.arange(data.table.n_rows)
+    splits = split_rows(splitter, data, params)
+    folds = []
+    for train, test in splits:
+        _check_held_out(all_rows[test], data, name)
+        folds.append((all_rows[train], all_rows[test]))
     if not folds:
         raise ValueError(f"{name} gave no splits. If it is a generator, pass a list of them.")
     return folds
 
 
-@dataclass(frozen=True)
-class CrossValidation:
-    """What to measure on the held-out rows of each fold. Construction checks what it can."""
-
-    data: Dataset
-    folds: Folds
-    groups: Groups
-    scoring: Any
-    options: ShuffleOptions
-    workers: Workers
-
-    def __post_init__(self) -> None:
-        for _, test in self.folds:
-            self._options_for(test)
-            if self.options.sampler is not None:
-                self.options.sampler._check(self.data.take(test))
-
-    def _options_for(self, test: Array) -> ShuffleOptions:
-        most = self.options.max_samples
-        most = min(most, len(test)) if is_integer(most) else most
-        return replace(self.options, max_samples=count_samples(most, len(test)))
-
-    def fit(self, trainer: Trainer) -> Iterable[Any]:
-        """Return a clone that is fitted on each training part, in turn."""
-        scorers = scorers_before_fit(trainer.estimator, self.scoring, self.data)
-        self.options.check(scorers, len(self.groups), self.data.table.n_rows)
-        models = self.workers.quiet.map(trainer.fit, [train for train, _ in self.folds])
-        # In parallel, all the fits end first, so that the two stages do not compete for cores.
-        return list(models) if self.workers.count > 1 else models
-
-    def measure(self, models: Iterable[Any], rng: Any) -> tuple[list[ImportanceResult], bool]:
-        """Return one pooled result per metric, and whether the caller expects a dict of them."""
-        by_fold, pending = [], zip(models, self.folds, strict=True)
-        for model, (_, test) in self.workers.track(pending, len(self.folds)):
-            inputs = CheckedInputs.of_groups(
-                model, self.data.take(test), self.scoring, self.groups, self.workers.quiet
-            )
-            results, several = measure_shuffles(inputs, self._options_for(test), draw_seed(rng))
-            by_fold.append(results)
-        return [
-            join_folds(results, self.folds, self.data.labels)
-            for results in zip(*by_fold, strict=True)
-        ], several
+def _check_held_out(rows: Array, data: Dataset, name: str) -> None:
+    if len(rows) < LEAST_HELD_OUT:
+        problem = f"has {len(rows)} row"
+    elif data.weights is not None and not data.weights[rows].any():
+        problem = "has only weights of zero"
+    else:
+        return
+    raise ValueError(
+        f"A held-out part of {name} {problem}, so it cannot be measured. Use a splitter with "
+        "larger or shuffled parts, such as KFold(5, shuffle=True)."
+    )

@@ -1,14 +1,13 @@
-"""The many small jobs of a selector: fit on some rows and groups, and measure on other rows."""
+"""Permutation importance in folds: what to fit on, and how to measure the held-out rows."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
-from tqdm import tqdm
 
-from permimp._data import Groups
+from permimp._data import Dataset, Groups
 from permimp._engine.inputs import CheckedInputs
 from permimp._engine.measurement import check_baselines
 from permimp._engine.options import ShuffleOptions
@@ -18,12 +17,13 @@ from permimp._models.model import Model
 from permimp._refitting.fitting import Trainer, check_one_metric, is_classifier, scorers_before_fit
 from permimp._refitting.folds import Folds, split_target
 from permimp._refitting.log_loss import LOG_LOSS
-from permimp._refitting.pooling import join_folds
-from permimp._refitting.subsets import Subset, fit_subset
+from permimp._refitting.loop import FoldTask, Runner, fit_and_measure, pool
+from permimp._refitting.subsets import Fitted, fit_subset
 from permimp._results.importance import ImportanceResult
 from permimp._scoring.binding import Scoring
 from permimp._scoring.metrics.metric import Metric
 from permimp._utils.arrays import Array
+from permimp._utils.checks import count_samples, is_integer
 from permimp._utils.seeds import draw_seed
 from permimp._utils.workers import Workers
 from permimp.samplers import Within
@@ -31,89 +31,126 @@ from permimp.samplers import Within
 
 def columns_of(groups: Groups) -> Array:
     """Return the columns of some groups, in ascending order."""
-    return np.sort(np.concatenate([np.arange(0), *groups.values()]))
+    return np.unique(np.concatenate([np.arange(0), *groups.values()]))
+
+
+def settle_scoring(scoring: Any, estimator: Any, data: Dataset) -> Any:
+    """Replace "auto" by log loss for a classifier with probabilities, and else by the default."""
+    if scoring != "auto":
+        return scoring
+    y = split_target(data)
+    one_target = y is not None and y.size == len(y)
+    if one_target and is_classifier(estimator) and hasattr(estimator, "predict_proba"):
+        return "neg_log_loss"
+    return None
 
 
 @dataclass(frozen=True)
 class Refits:
-    """How to fit and to measure. A job is too small to divide, so each method uses one worker."""
+    """How to fit a model on some groups, and how to measure their importances."""
 
     trainer: Trainer
     scoring: Any
     options: ShuffleOptions
-    labels: Array | None  # y, if the metric is log loss by default
+    always_kept: Array = field(default_factory=partial(np.arange, 0))  # columns of every fit
+    y_classes: Array | None = None  # the class of each row, if the metric is log loss by default
 
     @classmethod
-    def of(cls, trainer: Trainer, scoring: Any, options: ShuffleOptions, n_groups: int) -> Self:
+    def of(
+        cls,
+        trainer: Trainer,
+        scoring: Any,
+        options: ShuffleOptions,
+        groups: Groups,
+        always_kept: Groups,
+    ) -> Self:
         """Settle ``scoring="auto"``, and check what can be checked without a fit."""
-        model, data, labels = trainer.estimator, trainer.data, None
-        if scoring == "auto":
-            y, scoring = split_target(data), None
-            one_target = y is not None and y.size == len(y)
-            if one_target and is_classifier(model) and hasattr(model, "predict_proba"):
-                scoring, labels = "neg_log_loss", np.ravel(y)  # type: ignore[arg-type]
-        options.check(scorers_before_fit(model, scoring, data), n_groups, data.table.n_rows)
+        data = trainer.data
+        settled = settle_scoring(scoring, trainer.estimator, data)
+        y_classes = None
+        if scoring == "auto" and settled == "neg_log_loss":
+            y_classes = np.ravel(split_target(data))  # type: ignore[arg-type]
+        scorers = scorers_before_fit(trainer.estimator, settled, data)
+        options.check(scorers, len(groups), data.table.n_rows)
         if isinstance(options.sampler, Within):  # its column may come to be dropped or shuffled
             options = replace(options, sampler=Within(options.sampler._labels(data)))
-        return cls(trainer, scoring, options, labels)
+        return cls(trainer, settled, options, columns_of(always_kept), y_classes)
+
+    def expecting(self, n_measurements: float) -> Self:
+        """Say how many measurements the whole job has, since many repay a wait for the compiler."""
+        return replace(self, options=replace(self.options, n_measurements=n_measurements))
 
     def check(self, parts: Sequence[Array]) -> None:
-        """Refuse rows that the sampler cannot serve."""
-        if self.options.sampler is not None:
-            for rows in parts:
+        """Refuse held-out rows that ``max_samples`` or the sampler does not suit."""
+        for rows in parts:
+            self._options_for(len(rows))
+            if self.options.sampler is not None:
                 self.options.sampler._check(self.trainer.data.take(rows))
 
-    def fit(self, groups: Groups, rows: Array) -> tuple[Any, Subset]:
-        return fit_subset(self.trainer, columns_of(groups), rows)
+    def _options_for(self, n_rows: int) -> ShuffleOptions:
+        max_samples = self.options.max_samples
+        if is_integer(max_samples):
+            max_samples = min(max_samples, n_rows)
+        return replace(self.options, max_samples=count_samples(max_samples, n_rows))
 
-    def _inputs(self, model: Any, subset: Subset, groups: Groups, rows: Array) -> CheckedInputs:
-        classes = None if self.labels is None else classes_of(model)
-        if self.labels is not None and classes is not None:
-            rows = rows[np.isin(self.labels[rows], classes)]  # no feature helps with a new class
-        data, groups = subset.take(self.trainer.data, rows), subset.place(groups)
-        if classes is None:
-            return CheckedInputs.of_groups(model, data, self.scoring, groups, Workers())
-        return CheckedInputs(Model(model, data.y), data, groups, [LOG_LOSS], Workers())
-
-    def measure(
-        self, fitted: tuple[Any, Subset], groups: Groups, rows: Array, seed: int
+    def cross_validate(
+        self, groups: Groups, folds: Folds, rng: Any, run: Runner
     ) -> ImportanceResult:
-        results, several = measure_shuffles(self._inputs(*fitted, groups, rows), self.options, seed)
+        """Fit on these groups alone, in each fold, and pool their importances by one metric."""
+        results, several = self.cross_validate_all(groups, folds, rng, run)
         check_one_metric(self.scoring, several)
         return results[0]
 
-    def score(self, fitted: tuple[Any, Subset], rows: Array) -> tuple[Metric, Array]:
-        """Return the metric without any shuffle, and the rows that it is bound to."""
-        inputs = self._inputs(*fitted, {}, rows)
+    def cross_validate_all(
+        self, groups: Groups, folds: Folds, rng: Any, run: Runner, models: Sequence[Any] = ()
+    ) -> tuple[list[ImportanceResult], bool]:
+        """Return one pooled result per metric, and whether the caller expects a dict of them.
+
+        ``models`` are those of the folds, if they are fitted already.
+        """
+        left_out = np.delete(np.arange(self.trainer.data.table.n_columns), self._columns(groups))
+        tasks = [
+            FoldTask(train=train, test=test, left_out=left_out, seed=draw_seed(rng), model=model)
+            for (train, test), model in zip(folds, models or [None] * len(folds), strict=True)
+        ]
+        measure = partial(self._measure_task, groups)
+        by_fold, several = zip(*fit_and_measure(self.trainer, measure, tasks, run), strict=True)
+        return pool(by_fold, folds, self.trainer.data), several[0]
+
+    def _columns(self, groups: Groups) -> Array:
+        return np.union1d(self.always_kept, columns_of(groups))
+
+    def _measure_task(
+        self, groups: Groups, fitted: Fitted, task: FoldTask, workers: Workers
+    ) -> tuple[list[ImportanceResult], bool]:
+        inputs = self._inputs(fitted, groups, task.test, workers)
+        return measure_shuffles(inputs, self._options_for(inputs.data.table.n_rows), task.seed)
+
+    def _inputs(
+        self, fitted: Fitted, groups: Groups, rows: Array, workers: Workers
+    ) -> CheckedInputs:
+        classes = None if self.y_classes is None else classes_of(fitted.model)
+        if self.y_classes is not None and classes is not None:
+            rows = rows[np.isin(self.y_classes[rows], classes)]  # nothing predicts an unseen class
+        data = fitted.subset.take(self.trainer.data, rows)
+        groups = fitted.subset.place(groups)
+        if classes is None:
+            return CheckedInputs.of_groups(fitted.model, data, self.scoring, groups, workers)
+        return CheckedInputs(Model(fitted.model, data.y), data, groups, [LOG_LOSS], workers)
+
+    # The single steps, for a task that fits several times. Each uses one worker.
+
+    def fit(self, groups: Groups, rows: Array) -> Fitted:
+        return fit_subset(self.trainer, self._columns(groups), rows)
+
+    def measure(self, fitted: Fitted, groups: Groups, rows: Array, seed: int) -> ImportanceResult:
+        inputs = self._inputs(fitted, groups, rows, Workers())
+        results, several = measure_shuffles(inputs, self.options, seed)
+        check_one_metric(self.scoring, several)
+        return results[0]
+
+    def score(self, fitted: Fitted, rows: Array) -> tuple[Metric, Array]:
+        """Return the metric without any shuffle, and the rows that it was computed on."""
+        inputs = self._inputs(fitted, {}, rows, Workers())
         metrics = Scoring(inputs.scorers, inputs.model, inputs.data).bind_unshuffled()
         return check_baselines(metrics)[0], inputs.data.positions
-
-    def cross_validate(
-        self, groups: Groups, folds: Folds, rng: Any, run: "Runner"
-    ) -> ImportanceResult:
-        """Fit on these groups alone, in each fold, and pool their held-out importances."""
-        tasks = [(*fold, draw_seed(rng)) for fold in folds]
-        return join_folds(
-            run(partial(self._fit_and_measure, groups), tasks), folds, self.trainer.data.labels
-        )
-
-    def _fit_and_measure(self, groups: Groups, task: tuple[Array, Array, int]) -> ImportanceResult:
-        train, test, seed = task
-        return self.measure(self.fit(groups, train), groups, test, seed)
-
-
-@dataclass(frozen=True)
-class Runner:
-    """Runs one batch of tasks after another, behind one bar that grows with them."""
-
-    workers: Workers
-    bar: tqdm
-
-    def __call__(self, function: Callable[[Any], Any], tasks: Sequence[Any]) -> list[Any]:
-        self.bar.total += len(tasks)
-        self.bar.refresh()
-        outcomes = []
-        for outcome in self.workers.quiet.map(function, tasks):
-            outcomes.append(outcome)
-            self.bar.update()
-        return outcomes

@@ -1,22 +1,32 @@
 """The folds of a selector: shuffled, drawn again on request, and split once more inside."""
 
 import copy
-from collections import deque
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from sklearn.model_selection import PredefinedSplit, check_cv
+from sklearn.model_selection import PredefinedSplit
 
 from permimp._data import Dataset, factorize
 from permimp._refitting.fitting import is_classifier
-from permimp._refitting.folds import Folds, check_cv_argument, make_folds, split_target
+from permimp._refitting.folds import (
+    LEAST_HELD_OUT,
+    Folds,
+    as_splitter,
+    is_count,
+    make_folds,
+    split_rows,
+    split_target,
+)
+from permimp._refitting.rankers import query_parameter
 from permimp._utils.arrays import Array
 from permimp._utils.seeds import draw_seed
 
+_INNER_SHARE = 0.2  # of the training rows, set aside to rank on if cv is a list of splits
+
 
 @dataclass(frozen=True)
-class Splitter:
+class FoldSource:
     """A selector's ``cv``. ``params`` go to its ``split``."""
 
     cv: Any  # an object with that method, or a list of splits
@@ -26,9 +36,8 @@ class Splitter:
 
     @classmethod
     def of(cls, cv: Any, estimator: Any, data: Dataset, params: dict[str, Any]) -> Self:
-        check_cv_argument(cv)
-        splitter = check_cv(cv, split_target(data), classifier=is_classifier(estimator))
-        if cv is None or np.isscalar(cv):
+        splitter = as_splitter(cv, estimator, data)
+        if is_count(cv):
             splitter.shuffle = True
         elif not hasattr(cv, "split") or isinstance(cv, PredefinedSplit):
             splitter = list(splitter.split())
@@ -36,7 +45,8 @@ class Splitter:
 
     def _seeded(self, rng: Any) -> Any:
         """Give a splitter that shuffles a new seed, unless it has its own."""
-        cv, seed = copy.copy(self.cv), draw_seed(rng)
+        cv = copy.copy(self.cv)
+        seed = draw_seed(rng)
         if getattr(cv, "random_state", seed) is None and getattr(cv, "shuffle", True):
             cv.random_state = seed
         return cv
@@ -46,32 +56,48 @@ class Splitter:
 
     def split_again(self, train: Array, rng: Any) -> tuple[Array, Array]:
         """Cut the training rows of a fold into some to fit on and some to rank on."""
-        part, reason = self.data.take(train), "a part would have under 2 rows, or no weight"
-        y = split_target(part)
         try:
-            if isinstance(self.cv, list):
-                last = self._last_fifth(len(train), y)
-            else:
-                params = self.data.cut(self.params, train)
-                (last,) = deque(self._seeded(rng).split(part.table.native, y, **params), 1)
-            fit, rank = (train[rows] for rows in last)
-            weights = self.data.weights
-            if min(len(fit), len(rank)) >= 2 and (weights is None or weights[rank].any()):
-                return fit, rank
+            first, second = self._inner_split(train, rng)
+            fit_rows = train[first]
+            rank_rows = train[second]
         except (ValueError, IndexError) as error:
-            reason = str(error).rstrip(".")
-        raise ValueError(
-            f"The {len(train)} training rows of a fold are too few for the inner split that ranks "
-            f"the features: {reason}. Use more rows or another cv, or give n_features_to_select "
-            "a count, which needs no inner split."
-        )
+            raise _too_few(train, str(error).rstrip(".")) from None
+        if min(len(fit_rows), len(rank_rows)) < LEAST_HELD_OUT:
+            raise _too_few(train, f"a part would have under {LEAST_HELD_OUT} rows")
+        if self.data.weights is not None and not self.data.weights[rank_rows].any():
+            raise _too_few(train, "a part would have no weight")
+        return fit_rows, rank_rows
 
-    def _last_fifth(self, n_rows: int, y: Array | None) -> tuple[Array, Array]:
-        """Take it from each class, since the rows may be sorted by class."""
-        classes, late = np.zeros(n_rows, dtype=int), np.zeros(n_rows, dtype=bool)
+    def _inner_split(self, train: Array, rng: Any) -> tuple[Array, Array]:
+        part = self.data.take(train)
+        if isinstance(self.cv, list):
+            is_late = self._last_rows(part)
+            return ~is_late, is_late
+        splits = split_rows(self._seeded(rng), part, self.data.cut(self.params, train))
+        return list(splits)[-1]
+
+    def _last_rows(self, part: Dataset) -> Array:
+        """Mark the last queries, or the last rows of each class, since y may be sorted."""
+        if part.labels is not None and query_parameter(self.estimator):
+            return np.isin(part.labels.codes, _last_share(np.unique(part.labels.codes)))
+        n_rows = part.table.n_rows
+        y = split_target(part)
+        classes = np.zeros(n_rows, dtype=int)
         if is_classifier(self.estimator) and y is not None and y.size == n_rows:
             classes = factorize(y.ravel())
-        for code in range(classes.max(initial=0) + 1):
-            rows = np.flatnonzero(classes == code)
-            late[rows[len(rows) - round(len(rows) / 5) :]] = True
-        return ~late, late
+        is_late = np.zeros(n_rows, dtype=bool)
+        for code in np.unique(classes):
+            is_late[_last_share(np.flatnonzero(classes == code))] = True
+        return is_late
+
+
+def _last_share(items: Array) -> Array:
+    return items[len(items) - round(_INNER_SHARE * len(items)) :]
+
+
+def _too_few(train: Array, reason: str) -> ValueError:
+    return ValueError(
+        f"The {len(train)} training rows of a fold are too few for the inner split that ranks "
+        f"the features: {reason}. Use more rows or another cv, or give n_features_to_select "
+        "a count, which needs no inner split."
+    )

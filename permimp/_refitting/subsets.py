@@ -1,16 +1,24 @@
-"""Fitting a model on some of the columns. The others are removed, or else held constant."""
+"""Fitting a model on some of the columns. The others are removed, or else held constant.
 
-from contextlib import suppress
+Neither way suits every model. A ``ColumnTransformer`` misses a removed column, and a constant one
+gives a Cox model a singular matrix. So the likelier way is tried first, and then the other.
+"""
+
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from permimp._data import Dataset, Groups, Table, as_table
 from permimp._data.constants import hold_constant, typical_row
 from permimp._models.columns import may_name_columns
+from permimp._models.positions import picks_by_position
 from permimp._refitting.fitting import Trainer
 from permimp._utils.arrays import Array
+from permimp._utils.errors import listing
+
+_REMOVED = "removed"
+_HELD_CONSTANT = "held at one value"
 
 
 @dataclass(frozen=True)
@@ -26,11 +34,12 @@ class Subset:
             return np.empty((table.n_rows, 0))
         if self.constants is None:
             return table.select(self.kept)
-        dropped = np.setdiff1d(np.arange(table.n_columns), self.kept)
-        return hold_constant(table, dropped, as_table(self.constants))
+        return hold_constant(table, _left_out(table, self.kept), as_table(self.constants))
 
     def take(self, data: Dataset, rows: Array) -> Dataset:
         """Return some rows of the data, as the model gets them."""
+        if len(self.kept) == data.table.n_columns:
+            return data.take(rows)
         table = as_table(self.of(data.table.take(rows)))
         names = [data.names[j] for j in self.kept] if self.constants is None else data.names
         return replace(data.take(rows, table=table), names=names)
@@ -42,21 +51,51 @@ class Subset:
         return {name: self.kept.searchsorted(columns) for name, columns in groups.items()}
 
 
-def fit_subset(trainer: Trainer, kept: Array, rows: Array) -> tuple[Any, Subset]:
+class Fitted(NamedTuple):
+    """A model, and the columns that it was fitted on."""
+
+    model: Any
+    subset: Subset
+
+
+def fit_subset(trainer: Trainer, kept: Array, rows: Array) -> Fitted:
     """Fit a clone on some rows, where only the columns ``kept`` tell it anything."""
     table = trainer.data.table
     if len(kept) == table.n_columns:
-        return trainer.fit(rows), Subset(kept)
+        return Fitted(trainer.fit(rows), Subset(kept))
+    left_out = _left_out(table, kept)
     part = table.take(rows)
-    if len(kept) and table.is_matrix and not _may_name_columns(trainer):
-        with suppress(ValueError):  # a parameter counts the columns, as that of PCA may
-            return trainer.fit(rows, part.select(kept)), Subset(kept)
-    dropped = np.setdiff1d(np.arange(table.n_columns), kept)
-    subset = Subset(kept, typical_row(table, dropped, rows).native)
-    return trainer.fit(rows, subset.of(part)), subset
+    errors: dict[str, Exception] = {}
+    for way in _ways_to_leave_out(trainer, kept):
+        constants = None if way == _REMOVED else typical_row(table, left_out, rows).native
+        subset = Subset(kept, constants)
+        try:
+            return Fitted(trainer.fit(rows, subset.of(part)), subset)
+        except Exception as error:  # each library has its own types
+            errors[way] = error
+
+    names = listing([trainer.data.names[j] for j in left_out])
+    attempts = [
+        f"With them {way}: {type(error).__name__}: {error}" for way, error in errors.items()
+    ]
+    raise ValueError(
+        f"{type(trainer.estimator).__name__} could not be fitted without the columns {names}. To "
+        "keep such columns in every fit, use a selector's always_keep, or leave them out of "
+        "drop_column_importance's feature_groups.\n" + "\n".join(attempts)
+    ) from errors[way]
 
 
-def _may_name_columns(trainer: Trainer) -> bool:
-    """A parameter of ``fit`` may as well, such as a booster's ``eval_set``."""
-    plain = all(name.endswith(("sample_weight", "groups")) for name in trainer.params)
-    return not plain or may_name_columns(trainer.estimator)
+def _left_out(table: Table, kept: Array) -> Array:
+    return np.setdiff1d(np.arange(table.n_columns), kept)
+
+
+def _ways_to_leave_out(trainer: Trainer, kept: Array) -> list[str]:
+    if not len(kept) or not trainer.data.table.is_matrix:
+        return [_HELD_CONSTANT]
+    # A parameter of fit may refer to columns too, such as a booster's eval_set.
+    plain_params = all(name.endswith(("sample_weight", "groups")) for name in trainer.params)
+    if plain_params and not may_name_columns(trainer.estimator):
+        return [_REMOVED, _HELD_CONSTANT]
+    if picks_by_position(trainer.estimator, trainer.params):
+        return [_HELD_CONSTANT]
+    return [_HELD_CONSTANT, _REMOVED]

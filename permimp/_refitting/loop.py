@@ -1,0 +1,102 @@
+"""The one loop over folds: fit a clone on some rows and columns, measure it, and pool."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+from tqdm import tqdm
+
+from permimp._data import Dataset
+from permimp._refitting.fitting import Trainer
+from permimp._refitting.fold_notes import about_folds
+from permimp._refitting.folds import Folds
+from permimp._refitting.pooling import join_folds
+from permimp._refitting.subsets import Fitted, Subset, fit_subset
+from permimp._results.importance import ImportanceResult
+from permimp._utils.arrays import Array
+from permimp._utils.workers import Workers
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldTask:
+    """One fit, and one measurement of it."""
+
+    train: Array
+    test: Array
+    left_out: Array  # the columns that the model may not learn from
+    seed: int = 0
+    model: Any = None  # if the caller has fitted it already
+
+
+Measure: TypeAlias = Callable[[Fitted, FoldTask, Workers], Any]
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Runs one batch of tasks after another, behind one bar that grows with them."""
+
+    workers: Workers
+    bar: tqdm
+    # A few large measurements get all the workers, one after another. Small ones get one each.
+    shares_workers: bool
+
+    @classmethod
+    @contextmanager
+    def open(cls, workers: Workers, *, shares_workers: bool = False) -> Iterator["Runner"]:
+        with tqdm(desc="permimp", total=0, unit="task", disable=not workers.verbose) as bar:
+            yield cls(workers.quiet, bar, shares_workers)
+
+    def __call__(self, function: Callable[[Any], Any], tasks: Sequence[Any]) -> list[Any]:
+        return list(self.track(self.workers.map(function, tasks), len(tasks)))
+
+    def track(self, outcomes: Iterable[Any], count: int) -> Iterator[Any]:
+        self.bar.total += count
+        self.bar.refresh()
+        for outcome in outcomes:
+            self.bar.update()
+            yield outcome
+
+
+def fit_and_measure(
+    trainer: Trainer, measure: Measure, tasks: Sequence[FoldTask], run: Runner
+) -> Iterator[Any]:
+    """Yield what ``measure`` finds in each task, in order."""
+    workers = run.workers
+    outcomes: Iterable[Any]
+    if run.shares_workers and workers.count > 1:
+        fit = partial(_fit, trainer)
+        # All the fits end first, so that the two stages do not compete for cores.
+        models = list(map(fit, tasks) if tasks[0].model is not None else workers.map(fit, tasks))
+        outcomes = map(measure, models, tasks, [workers] * len(tasks))
+    else:
+        outcomes = workers.map(partial(_do_both, trainer, measure), tasks)
+    return run.track(outcomes, len(tasks))
+
+
+def _fit(trainer: Trainer, task: FoldTask) -> Fitted:
+    kept = np.delete(np.arange(trainer.data.table.n_columns), task.left_out)
+    if task.model is not None:
+        return Fitted(task.model, Subset(kept))
+    return fit_subset(trainer, kept, task.train)
+
+
+def _do_both(trainer: Trainer, measure: Measure, task: FoldTask) -> Any:
+    return measure(_fit(trainer, task), task, Workers())
+
+
+def pool(
+    by_fold: Sequence[Sequence[ImportanceResult]],
+    folds: Folds,
+    data: Dataset,
+    *,
+    of_learner: bool = False,
+) -> list[ImportanceResult]:
+    """Turn results as folds × metrics into one result for each metric."""
+    pooled = []
+    for results in zip(*by_fold, strict=True):
+        notes = about_folds(list(results), folds, data)
+        pooled.append(join_folds(results, folds, data.labels, of_learner=of_learner, notes=notes))
+    return pooled
