@@ -11,7 +11,7 @@ from permimp._data.association import MOST_COLUMNS
 from permimp._data.grouping import correlated_groups
 from permimp._engine.reporting import deliver
 from permimp._engine.shuffling import LEAST_ROWS
-from permimp._estimators.refitting import RefittingSelector, Search
+from permimp._estimators.refitting import RefittingSelector, SelectionJob
 from permimp._inference.p_values import correct
 from permimp._refitting.folds import Folds
 from permimp._refitting.refits import Refits
@@ -49,6 +49,9 @@ class AllRelevantSelector(RefittingSelector):
         p-value is at most 0.05.
     max_rounds : int, default=10
         Stop after this many rounds, with a warning if the last still confirmed a group.
+    always_keep : list, optional
+        Columns or groups, by name or position, that are in every fit and in the selection. They
+        are never shuffled, so a feature that only repeats them may be dropped.
     feature_groups : "auto", list, dict, function or None, default="auto"
         Columns that are kept or dropped together. Those in no group stand alone, and groups may
         not overlap. ``"auto"`` is ``correlated_groups(X, 0.9, categories=True)``, or single
@@ -73,6 +76,9 @@ class AllRelevantSelector(RefittingSelector):
         Whether each column is kept.
     ranking_ : ndarray of shape (n_features_in_,)
         1 for a kept column. The others follow by their group's importance in the last round.
+    order_ : list of str
+        The names of all groups, best first, after those that are always kept. The confirmed ones
+        come by round, and within a round by importance.
     rounds_ : list of ImportanceResult
         The importances of all groups in each round.
     confirmed_ : dict
@@ -101,6 +107,7 @@ class AllRelevantSelector(RefittingSelector):
         *,
         alpha: float = 0.01,
         max_rounds: int = 10,
+        always_keep: Any = None,
         feature_groups: Any = "auto",
         scoring: Any = "auto",
         cv: Any = None,
@@ -115,6 +122,7 @@ class AllRelevantSelector(RefittingSelector):
         self.estimator = estimator
         self.alpha = alpha
         self.max_rounds = max_rounds
+        self.always_keep = always_keep
         self.feature_groups = feature_groups
         self.scoring = scoring
         self.cv = cv
@@ -143,14 +151,14 @@ class AllRelevantSelector(RefittingSelector):
             copies = correlated_groups(table.native, _NEAR_COPY, categories=True)
         return resolve_groups(copies, table, data.names)
 
-    def _select(self, search: Search) -> tuple[dict[str, int], dict[str, Any]]:
-        groups, refits, rng = search.groups, search.refits, search.rng
+    def _select(self, job: SelectionJob) -> tuple[dict[str, int], dict[str, Any]]:
+        groups, refits, rng = job.groups, job.refits, job.rng
         names, p_values, still_open = list(groups), np.ones(len(groups)), np.ones(len(groups), bool)
         rounds: list[ImportanceResult] = []
         confirmed: dict[str, int] = {}
         for number in range(self.max_rounds):
-            folds = _checked(search.splitter.draw(rng), refits)
-            rounds.append(refits.cross_validate(groups, folds, rng, search.run))
+            folds = _checked(job.cv.draw(rng), refits)
+            rounds.append(refits.cross_validate(groups, folds, rng, job.run))
             p_values[still_open] = rounds[-1].p_values()[still_open]
             new = still_open & _stands_out(rounds[-1].importances_mean, p_values, self.alpha)
             still_open &= ~new
@@ -164,17 +172,30 @@ class AllRelevantSelector(RefittingSelector):
                 "more may be hidden. Raise max_rounds."
             )
         deliver(rounds[:1], several=False)  # in later rounds, all importances may well be 0
-        if self._finds_groups and len(search.refits.trainer.data.names) > MOST_COLUMNS:
+        if self._finds_groups and len(job.refits.trainer.data.names) > MOST_COLUMNS:
             for result in rounds:
                 result.notes.append(_TOO_WIDE)
-        order = np.argsort(-rounds[-1].importances_mean, kind="stable")
-        ranks = {names[k]: rank for rank, k in enumerate(order[still_open[order]], 2)}
-        return ranks | dict.fromkeys(confirmed, 1), {"rounds_": rounds, "confirmed_": confirmed}
+        order = _best_first(rounds, confirmed)
+        ranks = {name: rank for rank, name in enumerate(order[len(confirmed) :], 2)}
+        attributes = {"rounds_": rounds, "confirmed_": confirmed, "order_": order}
+        return ranks | dict.fromkeys(confirmed, 1), attributes
+
+    def _order_of_old_fit(self) -> list[str]:
+        return _best_first(self.rounds_, self.confirmed_)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw each group's importance in the round that decided it, and return the axes."""
         check_is_fitted(self)
         return draw_rounds(self.rounds_, self.confirmed_, ax)
+
+
+def _best_first(rounds: list[ImportanceResult], confirmed: dict[str, int]) -> list[str]:
+    """Sort by the round that confirmed a group, and then by its importance in that round."""
+    names = rounds[0].names
+    kept_in = np.array([confirmed.get(name, len(rounds)) for name in names])
+    means = np.array([result.importances_mean for result in rounds])
+    deciding = means[kept_in.clip(max=len(rounds) - 1), np.arange(len(names))]
+    return [names[k] for k in np.lexsort([-deciding, kept_in])]
 
 
 def _checked(folds: Folds, refits: Refits) -> Folds:
