@@ -254,7 +254,6 @@ def test_a_last_model_without_extra_donors_is_called(monkeypatch):
         ([step(product), KernelRidge()], "pipeline+"),
         ([Normalizer(), Ridge()], "batched"),
     ],
-    ids=str,
 )
 def test_which_algorithm_serves(steps, expected):
     X, y = make_data()
