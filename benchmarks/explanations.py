@@ -16,8 +16,10 @@ from sklearn.neural_network import MLPRegressor
 import permimp
 
 X, y = make_regression(5000, 30, n_informative=10, noise=10, random_state=0)
-X, y = X.astype(np.float32).astype(float), y / y.std()  # shap's trees round to float32
-BACKGROUND, TRAIN = X[1000:1100], (X[1100:], y[1100:])
+X = X.astype(np.float32).astype(float)  # shap's trees round to float32
+y = y / y.std()
+BACKGROUND = X[1000:1100]
+TRAIN = X[1100:], y[1100:]
 
 
 def trees(title, model, n_rows):
@@ -90,7 +92,8 @@ if __name__ == "__main__":
     for job in (job for job in jobs if job.__name__ in sys.argv[1:] or not sys.argv[1:]):
         title, ours, rival, theirs, allowed = job()
         ours()  # compiles, or loads the compiled code
-        (result, own), (expected, peer) = timed(ours), timed(theirs)
+        result, own = timed(ours)
+        expected, peer = timed(theirs)
         gap = np.abs(result.values - expected).max() / np.abs(expected).max()
         if gap > allowed:
             sys.exit(f"{title}: permimp differs from {rival} by {gap:g} of the largest value")

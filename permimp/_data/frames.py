@@ -36,7 +36,7 @@ class FrameTable(Table):
 
     def mix(self, moves: Sequence[Move]) -> Any:
         rows = np.concatenate([move.rows for move in moves])
-        starts = np.cumsum([0] + [len(move.rows) for move in moves])
+        starts = np.cumsum([0] + [len(move.rows) for move in moves]).tolist()
         patches: dict[int, list[tuple[int, Array]]] = {}
         for start, move in zip(starts, moves, strict=False):
             for j in move.columns.tolist():

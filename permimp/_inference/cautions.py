@@ -33,7 +33,7 @@ _HARMLESS_SPREAD = 4  # the variance over folds, as a multiple of what their err
 
 
 def _named(names: Sequence[str], chosen: Array) -> str:
-    return listing([names[group] for group in np.flatnonzero(chosen)], _MOST_NAMES)
+    return listing([names[group] for group in np.flatnonzero(chosen).tolist()], _MOST_NAMES)
 
 
 def few_rows(

@@ -64,7 +64,7 @@ def pool_shared_labels(batches: Array, labels: Array) -> tuple[Array, Array]:
     variance = np.square(batches.mean(axis=0)).sum(axis=1)
     count = effective_count(labels % N_BATCHES)
     if batches.any():  # a custom metric has only one batch for each of its few parts
-        count = min(count, batches.any(axis=(0, 1)).sum())
+        count = min(count, int(batches.any(axis=(0, 1)).sum()))
     return variance, np.full(len(variance), max(count - 1, 1.0))
 
 

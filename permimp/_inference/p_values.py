@@ -6,6 +6,8 @@ from scipy import stats
 from permimp._utils.arrays import Array
 from permimp._utils.errors import warn
 
+_FEW_NEGATIVES = 100
+
 
 def t_p_values(means: Array, errors: Array, dof: Array) -> Array:
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -19,10 +21,10 @@ def mirror_p_values(means: Array) -> Array:
             'method="mirror" builds its null distribution from the negative importances, and '
             "there are none. It needs very many columns; use another method."
         )
-    if len(negative) < 100:
+    if len(negative) < _FEW_NEGATIVES:
         warn(
             f'Only {len(negative)} importances are negative. The p-values of method="mirror" '
-            "are coarse with fewer than 100."
+            f"are coarse with fewer than {_FEW_NEGATIVES}."
         )
     null = np.sort(np.concatenate([negative, means[means == 0], -negative]))
     return 1 - np.searchsorted(null, means) / len(null)
@@ -34,15 +36,18 @@ def null_p_values(observed: Array, null: Array, family: str | None) -> Array:
     if family is None:
         return counted
     varied = np.ptp(null, axis=1) > 0  # nothing can be fitted to a constant
-    null, observed = null[varied], observed[varied]
+    null = null[varied]
+    observed = observed[varied]
     if family != "normal" and (null.min(initial=1) < 0 or (family == "lognormal" and 0 in null)):
         raise ValueError(
             f"method={family!r} needs positive null importances, but the least is {null.min():g}. "
             'Use method="normal" or None.'
         )
     if family == "lognormal":
-        null, observed = np.log(null), np.log(np.maximum(observed, np.finfo(float).tiny))
-    mean, variance = null.mean(axis=1), null.var(axis=1)
+        null = np.log(null)
+        observed = np.log(np.maximum(observed, np.finfo(float).tiny))
+    mean = null.mean(axis=1)
+    variance = null.var(axis=1)
     if family == "gamma":
         counted[varied] = stats.gamma.sf(observed, mean**2 / variance, scale=variance / mean)
     else:
@@ -54,8 +59,10 @@ def correct(p_values: Array, correction: str | None) -> Array:
     """Adjust for testing many groups, after Benjamini and Hochberg, or Holm."""
     if correction is None:
         return p_values
-    order, count = np.argsort(p_values), len(p_values)
-    ranked, ranks = p_values[order], np.arange(1, count + 1)
+    count = len(p_values)
+    order = np.argsort(p_values)
+    ranked = p_values[order]
+    ranks = np.arange(1, count + 1)
     if correction == "holm":
         ranked = np.maximum.accumulate(ranked * ranks[::-1])
     else:

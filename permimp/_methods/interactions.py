@@ -128,8 +128,8 @@ def interaction_importance(
     setup.warn_of_doubts(strengths)
 
     names = list(groups)
+    members: dict[str, tuple[str, ...]] = {}
     if chosen is None:
-        members = {}
         measured = {f"{name} × rest": groups[name] for name in names}
     else:
         titles = unique_names(f"{names[a]} × {names[b]}" for a, b in chosen)

@@ -77,7 +77,7 @@ def value_text(value: Any, digits: int = 4) -> str:
         return f"{value_text(value / np.timedelta64(1, 'D'), digits)} days"
     if not isinstance(value, float | np.floating):
         return str(value)
-    if 10 ** (digits - 1) <= abs(value) < _LARGEST_PLAIN:
+    if 10 ** (digits - 1) <= abs(float(value)) < _LARGEST_PLAIN:
         return f"{value:.0f}"
     return f"{value:z.{digits}g}"
 

@@ -111,7 +111,7 @@ def test_a_model_that_differs_in_one_row_is_called(explain, monkeypatch):
     assert explain(model, rows)[0].algorithm == "linear"
     odd = np.abs(rows).max(axis=1).argmin()  # no probe of extreme values has it
     plain = Ridge.predict
-    monkeypatch.setattr(Ridge, "predict", lambda m, X: plain(m, X) + (X == rows[odd]).all(axis=1))
+    monkeypatch.setattr(Ridge, "predict", lambda m, X: plain(m, X) + (rows[odd] == X).all(axis=1))
     result, values = explain(model, rows)
     assert result.algorithm == "batched"
     assert "differ from the model's own" in " ".join(result.notes)

@@ -133,7 +133,7 @@ def _level_axis(values: Array, means: Array, details: CurveDetails) -> _Axis:
         means=means[shown],
         low=0,
         high=len(shown) - 1,
-        ticks=places.tolist(),
+        ticks=[float(place) for place in places],
         labels=[shorten(text, _LONGEST_LEVEL) for text in distinct_texts(values[shown], digits=4)],
         remark=f"{len(shown)} {which} levels; {n_hidden:,} hidden" if n_hidden else "",
         style={"linestyle": "none", "marker": "o"},
@@ -195,7 +195,7 @@ def _number_ticks(low: float, high: float, whole: bool) -> tuple[list[float], li
     ticks = np.array([low])
     if low < high:
         locator = MaxNLocator(_MOST_TICKS, steps=[1, 2, 2.5, 5, 10], integer=whole)
-        ticks = locator.tick_values(low, high)
+        ticks = np.asarray(locator.tick_values(low, high))
         margin = _MARGIN * (high - low)
         ticks = ticks[(low - margin <= ticks) & (ticks <= high + margin)]
     return ticks.tolist(), tick_texts(ticks)

@@ -60,7 +60,7 @@ class _Confusion(Statistic):
         cells = (predicted == true) * n_classes
         cells += predicted
         cells += np.arange(n_trials)[:, None] * 2 * n_classes
-        table = np.bincount(cells.ravel(), minlength=np.prod(shape)).reshape(shape)
+        table: Array = np.bincount(cells.ravel(), minlength=np.prod(shape)).reshape(shape)
         occurs = table.sum(axis=1) > 0
         occurs[:, in_y] = True
         if self._weights is not None:

@@ -33,7 +33,7 @@ def _lay_out(query_of_row: Array) -> list[_QueryTable]:
     tables = []
     for power in np.unique(powers):
         queries = np.flatnonzero(powers == power)
-        places = np.arange(max(sizes[queries].max(), _LEAST_WIDTH))
+        places = np.arange(sizes[queries].max(initial=_LEAST_WIDTH))
         rows = by_query.take(starts[queries, None] + places, mode="clip")
         rows[places >= sizes[queries, None]] = _FILLER
         tables.append(_QueryTable(queries, rows))

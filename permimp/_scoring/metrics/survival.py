@@ -27,7 +27,7 @@ def concordance_index(y_true: Any, y_pred: Array, *, predicts_time: bool = False
 
 
 def _event_and_time(y: Any) -> tuple[Array, Array]:
-    names = getattr(getattr(y, "dtype", None), "names", None) or ()
+    names: tuple[str, ...] = getattr(getattr(y, "dtype", None), "names", None) or ()
     if len(names) != 2:
         raise ValueError(
             "For a survival model, y must be a structured array with two fields, the event and "
