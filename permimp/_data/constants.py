@@ -9,6 +9,7 @@ from scipy import sparse
 from permimp._data.dataset import as_table
 from permimp._data.frames import FrameTable, PandasTable
 from permimp._data.table import Table
+from permimp._data.tensors import TensorTable, tensor_to_array
 from permimp._utils.arrays import Array
 
 
@@ -55,6 +56,9 @@ def hold_constant(table: Table, columns: Array, row: Table) -> Any:
         return type(table.native)(joined[:, order].sorted_indices())
     if getattr(table.native, "ndim", 1) == 1:
         return row.rows(copies)
+    if isinstance(table, TensorTable):  # the new tensor has the same dtype and device
+        array = as_table(tensor_to_array(table.native))
+        return table.native.new_tensor(hold_constant(array, columns, row))
     values = [row.column(j) for j in columns]
     dtypes = {table.native.dtype, *(column.dtype for column in values)}
     held = table.native.astype(np.result_type(*dtypes))

@@ -252,6 +252,7 @@ def _order_by_elimination(
     for size in measured_sizes:
         groups = {name: job.groups[name] for name in order[:size]}
         result = refits.cross_validate(groups, folds, job.rng, job.run)
+        refits = refits.after(result)
         if size == len(order) > 1:
             deliver([result], several=False)  # for its warnings
         order[:size] = _best_first(result)
@@ -276,7 +277,9 @@ def _curve_of_fold(refits: Refits, groups: Groups, sizes: list[int], task: _Curv
         metric, rows = refits.score(fitted, task.score_rows)
         metrics.append(metric)
         if size > sizes[-1]:
-            order = _best_first(refits.measure(fitted, remaining, task.rank_rows, draw_seed(rng)))
+            result = refits.measure(fitted, remaining, task.rank_rows, draw_seed(rng))
+            refits = refits.after(result)
+            order = _best_first(result)
     return FoldCurve.of(metrics[::-1], rows)
 
 

@@ -38,13 +38,6 @@ class SelectionJob:
     rng: np.random.RandomState
     run: Runner
 
-    @property
-    def splitter(self) -> FoldSource:
-        return self.cv
-
-
-Search = SelectionJob
-
 
 class RefittingSelector(BaseSelector):
     """A subclass adds its rule, as ``_select``."""
@@ -101,7 +94,6 @@ class RefittingSelector(BaseSelector):
         with Runner.open(workers) as run:
             job = SelectionJob(groups=candidates, refits=refits, cv=cv, rng=rng, run=run)
             ranks, attributes = self._select(job)
-        attributes.setdefault("order_", sorted(ranks, key=ranks.__getitem__))
         attributes["order_"] = [*always_kept, *attributes["order_"]]
 
         ranking = np.ones(data.table.n_columns, dtype=int)

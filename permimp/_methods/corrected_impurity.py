@@ -8,6 +8,7 @@ import numpy as np
 
 from permimp._data import Dataset, resolve_groups
 from permimp._engine.reporting import deliver, make_result
+from permimp._models.columns import column_options
 from permimp._models.own_importances import cut_at_last_step, sum_by_group
 from permimp._models.pipelines import PipelineCut
 from permimp._models.wrappers import final_estimator
@@ -16,6 +17,7 @@ from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, Meaning
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, check_size
+from permimp._utils.errors import listing
 from permimp._utils.seeds import as_random_state, draw_seed
 from permimp._utils.workers import Workers
 
@@ -42,7 +44,8 @@ def corrected_impurity_importance(
     ----------
     estimator : estimator
         A forest or other model with ``feature_importances_``, alone or last in a Pipeline. It is
-        cloned and fitted ``n_repeats`` times, on all the rows.
+        cloned and fitted ``n_repeats`` times, on all the rows. Options for single columns, such
+        as ``monotone_constraints``, are refused, because the copies would lack them.
 
     Returns
     -------
@@ -51,16 +54,13 @@ def corrected_impurity_importance(
     """
     check_refittable(estimator)
     check_count("n_repeats", n_repeats)
-    workers, data = Workers(n_jobs, verbose), Dataset.check(X, y, sample_weight, feature_names)
+    workers = Workers(n_jobs, verbose)
+    data = Dataset.check(X, y, sample_weight, feature_names)
     groups = resolve_groups(feature_groups, data.table, data.names)
     rng = as_random_state(random_state)
     check_size("n_repeats", len(groups), n_repeats)
     last = final_estimator(estimator)
-    if not hasattr(type(last), "feature_importances_"):
-        raise TypeError(
-            f"estimator must be a forest or another model with feature_importances_; got "
-            f"{type(last).__name__}. For other models, use null_importance."
-        )
+    _check_model(last)
     cut = PipelineCut([], estimator, data.table, np.arange(data.table.n_columns))
     if last is not estimator:
         fitted = Trainer.of(estimator, data).seeded(draw_seed(rng)).fit()
@@ -83,7 +83,22 @@ def corrected_impurity_importance(
     return deliver([result], several=False)
 
 
+def _check_model(model: Any) -> None:
+    if not hasattr(type(model), "feature_importances_"):
+        raise TypeError(
+            f"estimator must be a forest or another model with feature_importances_; got "
+            f"{type(model).__name__}. For other models, use null_importance."
+        )
+    if options := column_options(model):
+        raise ValueError(
+            f"{type(model).__name__} treats some columns differently, by {listing(options)}. That "
+            "would not apply to their shuffled copies, so the correction would be wrong. Drop the "
+            "option (a category dtype is fine), or use null_importance."
+        )
+
+
 def _measure(trainer: Trainer, seed: int) -> Array:
+    """Fit once, and return each column's importance less that of its shuffled copy."""
     table = trainer.data.table
     both = table.with_twins(np.random.RandomState(seed).permutation(table.n_rows))
     fitted = trainer.seeded(seed).fit(X=both)

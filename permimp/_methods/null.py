@@ -60,20 +60,22 @@ def null_importance(
         raise TypeError(f"importance must be None or a function; got {importance!r}. {_CURE}")
     if y is None:
         raise ValueError("null_importance shuffles y, so y must not be None.")
-    workers, data = Workers(n_jobs, verbose), Dataset.check(X, y, sample_weight, feature_names)
+    workers = Workers(n_jobs, verbose)
+    data = Dataset.check(X, y, sample_weight, feature_names)
     groups = resolve_groups(feature_groups, data.table, data.names)
     rng = as_random_state(random_state)
     check_size("n_permutations", len(groups), n_permutations)
     measure = partial(_measure, Trainer.of(estimator, data), groups, importance)
-    observed = measure(False, draw_seed(rng))
+    observed = measure(draw_seed(rng), shuffle_y=False)
     seeds = [draw_seed(rng) for _ in range(n_permutations)]
+    by_permutation = list(workers.map(partial(measure, shuffle_y=True), seeds))
     result = make_result(
         groups,
         observed[:, None],
         baseline=np.nan,
         scoring=getattr(importance, "__name__", "importance") if importance else "own importance",
         algorithm="refit",
-        null_importances=np.column_stack([*workers.map(partial(measure, True), seeds)]),
+        null_importances=np.column_stack(by_permutation),
         meaning=Meaning(quantity="{metric}" if importance else "the model's {metric}"),
         errors=Errors(
             missing_because="null_importance gives p_values only. For intervals, use "
@@ -87,18 +89,22 @@ def _measure(
     trainer: Trainer,
     groups: Groups,
     importance: Callable[[Any, Any, Any], Any] | None,
-    shuffled: bool,
     seed: int,
+    *,
+    shuffle_y: bool,
 ) -> Array:
-    data, table = trainer.data, trainer.data.table
-    order = np.random.RandomState(seed).permutation(table.n_rows) if shuffled else data.positions
+    """Fit once, and return the importance of each group."""
+    data = trainer.data
+    table = data.table
+    order = np.random.RandomState(seed).permutation(table.n_rows) if shuffle_y else data.positions
     y = take_rows(data.y, order)
     if hasattr(y, "iloc"):
         y.index = data.y.index  # so that nothing can put it back in order by aligning it with X
     fitted = replace(trainer, data=replace(data, y=y)).seeded(seed).fit()
     if importance is None:
         cut = cut_at_last_step(fitted, table, _CURE)
-        values, sources = own_importances(cut.rest), cut.sources
+        values = own_importances(cut.rest)
+        sources = cut.sources
         if values is None:
             kind = type(cut.rest).__name__
             raise ValueError(f"{kind} has neither feature_importances_ nor coef_. {_CURE}")

@@ -1,7 +1,7 @@
 """How a model finds its columns: by name or by position."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import suppress
 from typing import Any
 
@@ -78,10 +78,10 @@ def _same_names(fitted: Any, given: list[str]) -> bool:
 
 
 _BOOSTERS = ("lightgbm.LGBM", "xgboost.XGB", "catboost.CatBoost")
-# Their parameters, with many aliases, that hold a value for each column or name some columns.
+# The parameters of tree models, with many aliases, that name columns or hold a value for each.
 _ABOUT_COLUMNS = re.compile(
-    r"constr|monoton|^mc$|^f[cps]$|column|forced|penalt|callbacks|_features$|_by_feature|^per_|"
-    r"^(cat|categorical|ignore)_feature|^feature_(types|weights|contri|name)|blacklist"
+    r"constr|_cst$|monoton|^mc$|^f[cps]$|column|forced|penalt|callbacks|_features$|_by_feature"
+    r"|^per_|^(cat|categorical|ignore)_feature|^feature_(types|weights|contri|name)|blacklist"
 )
 _LIBRARIES = ("sklearn.", "numpy")
 
@@ -103,3 +103,17 @@ def may_name_columns(value: Any, parameter: str = "") -> bool:
         known = kind_of(value).startswith("sklearn.") and not hasattr(value, "transformers")
         return not known or may_name_columns(value.get_params(deep=False))
     return callable(value) and not str(getattr(value, "__module__", "")).startswith(_LIBRARIES)
+
+
+def column_options(model: Any) -> list[str]:
+    """Name the parameters of a tree model that are set for single columns."""
+    found = []
+    for name, value in model.get_params().items():
+        own_name = name.rpartition("__")[2]
+        if isinstance(value, str):  # the boosters read text such as "(1,0,-1)" or "name:shop"
+            is_list = bool(re.search(r"[\d:]", value))
+        else:
+            is_list = isinstance(value, Sized) and len(value) > 0
+        if is_list and _ABOUT_COLUMNS.search(own_name) and own_name != "callbacks":
+            found.append(name)
+    return found

@@ -28,6 +28,8 @@ from permimp._utils.seeds import draw_seed
 from permimp._utils.workers import Workers
 from permimp.samplers import Within
 
+_CALL_THE_MODEL = {"brute", "batched"}
+
 
 def columns_of(groups: Groups) -> Array:
     """Return the columns of some groups, in ascending order."""
@@ -79,6 +81,17 @@ class Refits:
     def expecting(self, n_measurements: float) -> Self:
         """Say how many measurements the whole job has, since many repay a wait for the compiler."""
         return replace(self, options=replace(self.options, n_measurements=n_measurements))
+
+    def after(self, result: ImportanceResult) -> Self:
+        """Skip the check by a real shuffle from now on, if this result has passed it.
+
+        With "auto", an algorithm that fails is replaced by one that calls the model. For those
+        the check stays, since it is only one call among many.
+        """
+        used = {fold.algorithm for fold in result.folds or [result]}
+        if self.options.algorithm != "auto" or used & _CALL_THE_MODEL:
+            return self
+        return replace(self, options=replace(self.options, check_shuffle=False))
 
     def check(self, parts: Sequence[Array]) -> None:
         """Refuse held-out rows that ``max_samples`` or the sampler does not suit."""
