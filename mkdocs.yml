@@ -9,9 +9,11 @@ validation:
 nav:
   - index.md
   - study.md
+  - recipes.md
   - reading.md
   - intervals.md
   - selection.md
+  - contest.md
   - explaining.md
   - methods.md
   - inputs.md

@@ -1,6 +1,6 @@
 """Redraw the manual's images: python docs/draw_images.py
 
-An image that follows a Python block is the chart that the block drew last.
+An image that follows a Python block, or its output, is the chart that the block drew last.
 """
 
 import re
@@ -9,7 +9,10 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 ROOT = Path(__file__).parent.parent
-BLOCK = re.compile(r"```python\n(.*?)```(?:\s*!\[[^]]*\]\((.*?)\))?", re.S)
+CODE = r"```python\n(.*?)```"
+OUTPUT = r"(?:\s*```text\n.*?```)?"
+IMAGE = r"(?:\s*!\[[^]]*\]\((.*?)\))?"
+BLOCK = re.compile(CODE + OUTPUT + IMAGE, re.DOTALL)
 
 for page in (ROOT / "README.md", ROOT / "docs/study.md"):
     names = {}

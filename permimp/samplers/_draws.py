@@ -156,7 +156,7 @@ class WithinCellDraws(Draws):
         return _Among(rows, WithinCellDraws(self.units(group)[None, rows], self.n_repeats, seed))
 
     def all_pairs(self) -> Draws:
-        largest = max(np.bincount(cells).max() for cells in self.cells)
+        largest = max(int(np.bincount(cells).max()) for cells in self.cells)
         return AllPairsDraws(self.cells, n_repeats=max(1, largest - 1), seed=self.seed)
 
     def stream(self, group: int) -> Iterator[Array]:
