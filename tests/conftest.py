@@ -1,8 +1,13 @@
 import os
+from contextlib import suppress
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, settings
+from sklearn.neighbors import KNeighborsRegressor
+from sklearn.tree import DecisionTreeRegressor
+
+from permimp import permutation_importance
 
 os.environ.setdefault("MPLBACKEND", "agg")
 
@@ -21,12 +26,28 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-@pytest.fixture(autouse=True)
-def no_job_is_too_small(request, monkeypatch):
-    """Otherwise the algorithm for a small job would depend on what is compiled already."""
-    if request.path.stem != "test_compiler":
-        monkeypatch.setattr("permimp._algorithms.distances.neighbors._SMALL_JOB", 0)
-        monkeypatch.setattr("permimp._algorithms.trees.compile_cost._SMALL_JOB", 0)
+@pytest.fixture(scope="session", autouse=True)
+def compiled_code_is_ready():
+    """Run each kind of compiled algorithm once, before the first test.
+
+    "auto" gives a small job to compiled code only if that code is ready. Without this, the
+    algorithm in a test would depend on the cache and on the tests that ran before it.
+    """
+    rng = np.random.RandomState(0)
+    X = rng.randint(9, size=(300, 3))
+    y = X[:, 0] + rng.randn(300)
+    models = [
+        (DecisionTreeRegressor(max_depth=2, random_state=0), "trees"),
+        (DecisionTreeRegressor(random_state=0), "trees"),  # large trees have their own code
+        (KNeighborsRegressor(), "neighbors"),
+    ]
+    with suppress(ImportError):
+        from catboost import CatBoostRegressor
+
+        quiet = {"thread_count": 1, "verbose": 0, "allow_writing_files": False}
+        models.append((CatBoostRegressor(2, cat_features=[0], **quiet), "trees"))
+    for model, algorithm in models:
+        permutation_importance(model.fit(X, y), X, y, algorithm=algorithm)
 
 
 @pytest.fixture(params=["pandas", "nullable pandas", "polars"])

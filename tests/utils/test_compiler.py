@@ -47,8 +47,7 @@ def fresh_import(request, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def job(monkeypatch):
-    monkeypatch.setattr(compile_cost, "_SMALL_JOB", 2e6)
+def job():
     X, y = make_data()
     return RandomForestRegressor(3, random_state=0).fit(X, y), X, y
 
