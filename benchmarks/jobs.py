@@ -34,9 +34,10 @@ class Job:
     model: Any
     X: Any
     y: Any
-    scoring: str = "r2"  # each model's default, unless the title says otherwise
+    scoring: str | None = "r2"  # each model's default, unless the title says otherwise
     n_repeats: Any = 10
     is_function: bool = False
+    queries: Any = None  # a label for each row
 
 
 class Opaque(RegressorMixin, BaseEstimator):
@@ -149,7 +150,8 @@ def hidden_perceptron(title, X, y):
 
 def real_data():
     data = randhie.load_pandas()
-    X, y = data.exog.sample(frac=1, random_state=0), data.endog.sample(frac=1, random_state=0) > 0
+    X = data.exog.sample(frac=1, random_state=0)
+    y = data.endog.sample(frac=1, random_state=0) > 0
     steps = make_column_transformer((OneHotEncoder(), ["lncoins"]), remainder=StandardScaler())
     model = make_pipeline(steps, LGBMClassifier(n_estimators=200, n_jobs=1, verbose=-1))
     title = "RAND health data, ColumnTransformer and LightGBM, ROC AUC, 6,730 × 9"

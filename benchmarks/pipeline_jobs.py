@@ -102,7 +102,7 @@ JOBS = {
         FunctionTransformer(add_ratio_and_product),
         encoded(),
     ),
-    "pca": partial(
+    "partial_pca": partial(
         piped,
         "PCA on five columns, beside a one-hot encoder",
         encoded((make_pipeline(StandardScaler(), PCA(3)), BALANCES)),
@@ -113,7 +113,7 @@ JOBS = {
         StopsEarly(learning_rate=0.02, **LIGHTGBM),
         True,
     ),
-    "catboost": partial(
+    "cat_features": partial(
         job,
         "CatBoost, 300 trees, with `cat_features`",
         CatBoostClassifier(
