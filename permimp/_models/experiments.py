@@ -12,7 +12,6 @@ Say the steps turn the columns a, b and c into log(a), c and a / b.
 """
 
 import math
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -60,9 +59,7 @@ def trace_by_experiment(steps: list[Any], rest: Any, table: Table) -> PipelineCu
     if table.n_columns > _MOST_COLUMNS:
         raise Declined("X has too many columns")
     try:
-        # The steps would warn of values that are not the caller's, such as a division by zero.
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")
+        with np.errstate(all="ignore"):  # a made-up row may cause a division by zero
             experiments = _Experiments(steps, table)
             sources, feeders = experiments.run()
     except Declined:

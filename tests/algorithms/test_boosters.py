@@ -125,13 +125,15 @@ def test_native_boosters_score_like_their_classifiers(task, model, native):
 def test_an_order_that_rests_on_rounding_is_left_to_the_model():
     X, y = make_data("binary")  # pure leaves of one tree differ only in their last bits
     model = lightgbm.LGBMClassifier(n_estimators=5, **LIGHT).fit(X, y)
-    options = {"scoring": "roc_auc", "n_repeats": 700}
-    result = permutation_importance(model, X, y, **options)
-    assert result.algorithm == "batched"
+    assert_like_brute(model, X, y, "auto", expect="trees", scoring="roc_auc")
+
+    # On many rows, asking the model about every near tie would cost more than it saves.
+    X = np.tile(X, (3, 1))
+    y = np.tile(y, 3)
+    result = assert_like_brute(model, X, y, "auto", expect="batched", scoring="roc_auc")
     assert "own rounding" in result.notes[0]
-    assert (
-        "own rounding" in permutation_importance(model, X, y, algorithm="trees", **options).notes[0]
-    )
+    named = permutation_importance(model, X, y, algorithm="trees", scoring="roc_auc")
+    assert "own rounding" in named.notes[0]
 
 
 def test_native_catboost():
