@@ -80,7 +80,7 @@ def test_squares_are_averaged_over_the_outputs():
     assert one.importances[0].all()
 
 
-STUMPS = {"max_depth": 1, "max_iter": 8}
+STUMPS = {"max_depth": 1, "max_iter": 8, "learning_rate": 0.5}  # so that they use two columns
 
 
 @pytest.mark.parametrize(
