@@ -6,23 +6,30 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from permimp._data import Dataset, Groups, Move, as_table, resolve_groups
+from permimp._data import Dataset, Groups, resolve_groups
 from permimp._data.association import MOST_COLUMNS
 from permimp._data.grouping import correlated_groups
 from permimp._engine.reporting import deliver
-from permimp._engine.shuffling import LEAST_ROWS
 from permimp._estimators.refitting import RefittingSelector, SelectionJob
+from permimp._estimators.rounds import Rounds, draw_folds, with_shuffled
+from permimp._estimators.shadows import confirm_by_shadows, needs_shadows
+from permimp._estimators.shortlist import confirm_by_shortlist, needs_shortlist
+from permimp._inference import cautions
 from permimp._inference.p_values import correct
-from permimp._refitting.folds import Folds
-from permimp._refitting.refits import Refits
+from permimp._refitting.folds import DEFAULT_FOLDS
 from permimp._results.charts.selection import draw_rounds
-from permimp._results.importance import ImportanceResult
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, check_share
 from permimp._utils.errors import warn
 
 _NEAR_COPY = 0.9  # the association at which "auto" joins columns
-_FLOORS, _PLAIN_ALPHA = 3, 0.05
+_FLOORS = 3  # the floor is the size of the most negative importance
+_PLAIN_ALPHA = 0.05
+_USUAL_MEASUREMENTS = 3 * DEFAULT_FOLDS  # only a guess, for whether compiling code will pay
+_KEEP_APART = (
+    "Also give a cv that keeps such rows together, such as TimeSeriesSplit or GroupKFold. "
+    "Otherwise a useless feature may be kept."
+)
 _TOO_WIDE = (
     f'X has over {MOST_COLUMNS:,} columns, so feature_groups="auto" did not look for near copies, '
     "and each column stands alone."
@@ -34,8 +41,9 @@ class AllRelevantSelector(RefittingSelector):
 
     It asks the question of Boruta, in a few rounds of cross-validation. Each round confirms the
     groups whose held-out permutation importance is significant. These are then shuffled in the
-    training data too, so that the next round can find those that they hid. The rule is a
-    heuristic, with no proven error rate.
+    training data too, so that the next round can find those that they hid. When a round confirms
+    nothing, the groups of a wide table are compared with shuffled ones, and the best of the rest
+    are tested in a model of their own. The rule is a heuristic, with no proven error rate.
 
     ``n_repeats``, ``sampler`` and ``algorithm`` are those of ``permutation_importance``.
 
@@ -48,7 +56,8 @@ class AllRelevantSelector(RefittingSelector):
         if its importance is over three times the size of the most negative one, and its plain
         p-value is at most 0.05.
     max_rounds : int, default=10
-        Stop after this many rounds, with a warning if the last still confirmed a group.
+        Stop after this many rounds, with a warning if the last still confirmed a group. The tests
+        that follow a round which confirmed nothing do not count.
     always_keep : list, optional
         Columns or groups, by name or position, that are in every fit and in the selection. They
         are never shuffled, so a feature that only repeats them may be dropped.
@@ -75,14 +84,16 @@ class AllRelevantSelector(RefittingSelector):
     support_ : ndarray of shape (n_features_in_,)
         Whether each column is kept.
     ranking_ : ndarray of shape (n_features_in_,)
-        1 for a kept column. The others follow by their group's importance in the last round.
+        1 for a kept column. The others follow by their group's importance in the round that
+        confirmed nothing.
     order_ : list of str
         The names of all groups, best first, after those that are always kept. The confirmed ones
         come by round, and within a round by importance.
     rounds_ : list of ImportanceResult
-        The importances of all groups in each round.
+        The importances of all groups in each round, and then in each later test that confirmed a
+        group.
     confirmed_ : dict
-        From the name of each kept group to the position in ``rounds_`` that confirmed it.
+        From the name of each confirmed group to the position in ``rounds_`` that confirmed it.
     estimator_ : estimator
         The model that predicts from the kept columns, or a dummy if there are none. If it may
         refer to columns by name or position, it gets the others too, each held at one value.
@@ -146,66 +157,76 @@ class AllRelevantSelector(RefittingSelector):
     def _groups(self, data: Dataset) -> Groups:
         if not self._finds_groups:
             return super()._groups(data)
-        table, copies = data.table, None
+        table = data.table
+        copies = None
         if table.n_columns <= MOST_COLUMNS:
             copies = correlated_groups(table.native, _NEAR_COPY, categories=True)
         return resolve_groups(copies, table, data.names)
 
     def _select(self, job: SelectionJob) -> tuple[dict[str, int], dict[str, Any]]:
-        groups, refits, rng = job.groups, job.refits, job.rng
-        names, p_values, still_open = list(groups), np.ones(len(groups)), np.ones(len(groups), bool)
-        rounds: list[ImportanceResult] = []
-        confirmed: dict[str, int] = {}
-        for number in range(self.max_rounds):
-            folds = _checked(job.cv.draw(rng), refits)
-            rounds.append(refits.cross_validate(groups, folds, rng, job.run))
-            p_values[still_open] = rounds[-1].p_values()[still_open]
-            new = still_open & _stands_out(rounds[-1].importances_mean, p_values, self.alpha)
-            still_open &= ~new
-            confirmed |= {names[k]: number for k in np.flatnonzero(new)}
-            if not (new.any() and still_open.any()):
-                break
-            refits = _shuffled(refits, [groups[names[k]] for k in np.flatnonzero(new)], rng)
-        else:
+        job = replace(job, refits=job.refits.expecting(_USUAL_MEASUREMENTS))
+        rounds = self._play_rounds(job)
+        deliver(rounds.results[:1], several=False)  # in later rounds, all importances may be 0
+
+        if len(rounds.results) - 1 not in rounds.confirmed.values():
+            job = replace(job, refits=job.refits.after(rounds.results[0]))
+            self._look_closer(job, rounds)
+        elif len(rounds.confirmed) < len(job.groups):
             warn(
                 f"The last of max_rounds={self.max_rounds} rounds still confirmed features, so "
                 "more may be hidden. Raise max_rounds."
             )
-        deliver(rounds[:1], several=False)  # in later rounds, all importances may well be 0
-        if self._finds_groups and len(job.refits.trainer.data.names) > MOST_COLUMNS:
-            for result in rounds:
+        _warn_about_order(rounds)
+        if self._finds_groups and job.cv.data.table.n_columns > MOST_COLUMNS:
+            for result in rounds.results:
                 result.notes.append(_TOO_WIDE)
-        order = _best_first(rounds, confirmed)
-        ranks = {name: rank for rank, name in enumerate(order[len(confirmed) :], 2)}
-        attributes = {"rounds_": rounds, "confirmed_": confirmed, "order_": order}
-        return ranks | dict.fromkeys(confirmed, 1), attributes
+
+        order = rounds.best_first()
+        dropped = order[len(rounds.confirmed) :]
+        ranks = dict.fromkeys(rounds.confirmed, 1)
+        ranks |= {name: rank for rank, name in enumerate(dropped, 2)}
+        return ranks, {"rounds_": rounds.results, "confirmed_": rounds.confirmed, "order_": order}
+
+    def _play_rounds(self, job: SelectionJob) -> Rounds:
+        """Go on until a round confirms nothing, no group is open, or ``max_rounds`` is reached."""
+        names = list(job.groups)
+        n_rows = job.cv.data.table.n_rows
+        refits = job.refits
+        rounds = Rounds()
+        p_values = np.ones(len(names))  # a confirmed group keeps the one that confirmed it
+        is_open = np.ones(len(names), dtype=bool)
+        for _ in range(self.max_rounds):
+            result = refits.cross_validate(job.groups, draw_folds(job), job.rng, job.run)
+            p_values[is_open] = result.p_values()[is_open]
+            is_new = is_open & _stands_out(result.importances_mean, p_values, self.alpha)
+            is_open &= ~is_new
+            new = [names[k] for k in np.flatnonzero(is_new)]
+            rounds.add(result, new)
+            if not new or not is_open.any():
+                break
+            refits = refits.after(result)
+            for name in new:
+                refits = with_shuffled(refits, job.groups[name], job.rng.permutation(n_rows))
+        return rounds
+
+    def _look_closer(self, job: SelectionJob, rounds: Rounds) -> None:
+        """Look for the groups that are too weak for a round to confirm."""
+        n_confirmed = len(rounds.confirmed)
+        if needs_shadows(job, rounds):
+            confirm_by_shadows(job, rounds)
+        if len(rounds.confirmed) == n_confirmed and needs_shortlist(job, rounds):
+            confirm_by_shortlist(job, rounds, self.alpha)
 
     def _order_of_old_fit(self) -> list[str]:
-        return _best_first(self.rounds_, self.confirmed_)
+        return Rounds(self.rounds_, self.confirmed_).best_first()
 
     def plot(self, ax: Any = None) -> Any:
         """Draw each group's importance in the round that decided it, and return the axes."""
         check_is_fitted(self)
-        return draw_rounds(self.rounds_, self.confirmed_, ax)
-
-
-def _best_first(rounds: list[ImportanceResult], confirmed: dict[str, int]) -> list[str]:
-    """Sort by the round that confirmed a group, and then by its importance in that round."""
-    names = rounds[0].names
-    kept_in = np.array([confirmed.get(name, len(rounds)) for name in names])
-    means = np.array([result.importances_mean for result in rounds])
-    deciding = means[kept_in.clip(max=len(rounds) - 1), np.arange(len(names))]
-    return [names[k] for k in np.lexsort([-deciding, kept_in])]
-
-
-def _checked(folds: Folds, refits: Refits) -> Folds:
-    if (fewest := min(len(test) for _, test in folds)) < LEAST_ROWS:
-        raise ValueError(
-            f"A held-out part of cv has {fewest} rows, and a p-value needs at least {LEAST_ROWS}. "
-            "Use more rows or fewer folds."
-        )
-    refits.check([test for _, test in folds])
-    return folds
+        rounds = Rounds(self.rounds_, self.confirmed_)
+        means = rounds.when_decided([result.importances_mean for result in self.rounds_])
+        bounds = rounds.when_decided([result.confidence_interval() for result in self.rounds_])
+        return draw_rounds(self.rounds_[0], means, bounds, self.confirmed_, ax)
 
 
 def _stands_out(means: Array, p_values: Array, alpha: float) -> Array:
@@ -215,13 +236,13 @@ def _stands_out(means: Array, p_values: Array, alpha: float) -> Array:
     return (correct(p_values, "bh") <= alpha) | above_noise
 
 
-def _shuffled(refits: Refits, groups: list[Array], rng: np.random.RandomState) -> Refits:
-    """Shuffle each group over all rows, by an order of its own, and leave it in its place."""
-    data = refits.trainer.data
-    table, rows = data.table, np.arange(data.table.n_rows)
-    for columns in groups:
-        table = as_table(table.mix([Move(columns, rows, rng.permutation(rows))]))
-    return replace(refits, trainer=replace(refits.trainer, data=replace(data, table=table)))
+def _warn_about_order(rounds: Rounds) -> None:
+    """Warn if a group was confirmed on rows that are like their neighbours."""
+    names = rounds.results[0].names
+    serial = rounds.when_decided([result._errors.serial for result in rounds.results])
+    serial[[name not in rounds.confirmed for name in names]] = 0
+    for note in cautions.ordered_rows(serial, names):
+        warn(f"{note} {_KEEP_APART}")
 
 
 AllRelevantSelector.__module__ = "permimp"

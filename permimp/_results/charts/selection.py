@@ -1,6 +1,6 @@
 """The evidence of the selectors, as charts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,24 +17,45 @@ _KEPT_AFTER_GAP = 4  # the last of the kept groups, which show where the cut fal
 _ROW_INCHES = 0.26
 _COLOURS = ("C0", "C1", "C2", "C4", "C9", "C8", "C6", "C5", "C3")  # grey is for dropped groups
 _GAP = -1  # stands for the row that marks the kept groups which are not drawn
+_LINES = "lines: 95% interval"
 
 _CURVE_INCHES = (6.4, 4)
 _MOST_ON_LINEAR_AXIS = 30
 _MOST_WITH_FINE_TICKS = 5000
 
 
-def draw_rounds(rounds: Sequence[ImportanceResult], confirmed: Mapping[str, int], ax: Any) -> Any:
-    """Draw the kept groups by round, and below them the dropped ones that came closest."""
-    names = rounds[0].names
-    never = len(rounds)  # stands for the round of a dropped group, and so sorts last
-    kept_in = np.array([confirmed.get(name, never) for name in names])
-    deciding_round = np.minimum(kept_in, len(rounds) - 1)
-    everyone = np.arange(len(names))
-    means = np.array([result.importances_mean for result in rounds])[deciding_round, everyone]
-    means[~np.isfinite(means)] = np.nan
-    bounds = np.array([result.confidence_interval() for result in rounds])[deciding_round, everyone]
+def draw_kept(result: ImportanceResult, kept_names: Collection[str], ax: Any) -> Any:
+    """Draw the kept groups of one result, and below them the dropped ones that came closest."""
+    bounds = None if result.standard_error is None else result.confidence_interval()
+    kept_in = dict.fromkeys(kept_names, 0)
+    remark = "" if bounds is None else _LINES
+    return _draw_bars(result, result.importances_mean, bounds, kept_in, "Kept", remark, ax)
 
-    kept, dropped = np.split(np.lexsort([-means, kept_in]), [len(confirmed)])
+
+def draw_rounds(
+    first: ImportanceResult, means: Array, bounds: Array, confirmed: Mapping[str, int], ax: Any
+) -> Any:
+    """Draw the same, with a colour for each round. Values are those of the deciding rounds."""
+    remark = f"in the deciding round; {_LINES}"
+    return _draw_bars(first, means, bounds, confirmed, "Kept in round {}", remark, ax)
+
+
+def _draw_bars(
+    result: ImportanceResult,
+    means: Array,
+    bounds: Array | None,
+    round_of_kept: Mapping[str, int],
+    kept_label: str,
+    remark: str,
+    ax: Any,
+) -> Any:
+    """``result`` gives the names and the label of the axis. ``kept_label`` may show the round."""
+    names = result.names
+    never = max(round_of_kept.values(), default=0) + 1  # the round of a dropped group sorts last
+    kept_in = np.array([round_of_kept.get(name, never) for name in names])
+    kept, dropped = np.split(np.lexsort([-means, kept_in]), [len(round_of_kept)])
+    means = np.where(np.isfinite(means), means, np.nan)
+
     rows = _choose_rows(kept, dropped)
     places = np.flatnonzero(rows != _GAP)
     shown = rows[places]
@@ -47,24 +68,24 @@ def draw_rounds(rounds: Sequence[ImportanceResult], confirmed: Mapping[str, int]
             places[in_round],
             means[groups],
             height=0.7,
-            xerr=np.abs(bounds[groups].T - means[groups]),
+            xerr=None if bounds is None else np.abs(bounds[groups].T - means[groups]),
             error_kw={"ecolor": canvas.ink(ax), "elinewidth": 1},
             color=canvas.GREY if number == never else _COLOURS[number % len(_COLOURS)],
-            label="Dropped" if number == never else f"Kept in round {number}",
+            label="Dropped" if number == never else kept_label.format(number),
         )
     style = number_style(means[shown], 3)
     texts = [format(mean, style) for mean in means[shown]]
-    canvas.write_values(ax, texts, np.fmax(bounds[shown, 1], 0), places)
+    ends = means if bounds is None else bounds[:, 1]
+    canvas.write_values(ax, texts, np.fmax(ends[shown], 0), places)
     for place in np.flatnonzero(rows == _GAP):
         _mark_gap(ax, place, n_hidden=len(np.setdiff1d(kept, shown)))
 
     ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize="small")
-    title = f"{len(kept)} of {len(names)} kept"
+    title = f"{len(kept):,} of {len(names):,} kept"
     if len(shown) < len(names):
-        title += f"; {len(names) - len(shown)} not shown"
+        title += f"; {len(names) - len(shown):,} not shown"
     ax.set_title(title, loc="right", fontsize="small")
-    legend = "in the deciding round; lines: 95% interval"
-    return canvas.finish_rows(ax, rounds[0]._label, legend, n_rows)
+    return canvas.finish_rows(ax, result._label, remark, n_rows)
 
 
 def _choose_rows(kept: Array, dropped: Array) -> Array:
