@@ -54,7 +54,6 @@ class BaseSelector(SelectorMixin, MetaEstimatorMixin, BaseEstimator):
     always_keep: Any = None  # the default is for selectors that older versions pickled
 
     _to_keep_more: ClassVar[str] = ""  # the cure when nothing is selected
-    _holds_constant = False  # ``estimator_`` gets the dropped columns too, each at one value
 
     # scikit-learn takes the alpha of a regressor without this attribute for a penalty.
     alphas = None

@@ -23,7 +23,7 @@ from permimp._refitting.splitting import FoldSource
 from permimp._refitting.subsets import Fitted, Subset, fit_subset
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice
-from permimp._utils.errors import warn
+from permimp._utils.errors import listing, warn
 from permimp._utils.seeds import as_random_state, draw_seed
 from permimp._utils.workers import Workers
 
@@ -106,7 +106,6 @@ class RefittingSelector(BaseSelector):
         model, subset = _refit(trainer, kept) if self.refit else Fitted(None, Subset(kept))
         self._store(data, support_=support, ranking_=ranking, estimator_=model, **attributes)
         self._constants = subset.constants
-        self._holds_constant = subset.constants is not None
         return self
 
     def _check_params(self) -> None:
@@ -141,6 +140,18 @@ class RefittingSelector(BaseSelector):
         if self._constants is None:
             return table.native
         return add_constants(table, kept, as_table(self._constants))
+
+    def _checked(self, X: Any) -> Table:
+        check_is_fitted(self)
+        try:
+            return super()._checked(X)
+        except ValueError as error:
+            if not hasattr(self, "feature_names_in_"):
+                raise
+            names = listing(self.feature_names_in_[self.support_].tolist())
+            raise ValueError(
+                f"{error}\nPass all the columns of fit, or a frame of just the kept ones: {names}."
+            ) from None
 
     def _only_kept_columns(self, X: Any) -> Table | None:
         """If X is a frame of just the kept columns, return them in the order of ``fit``."""

@@ -11,6 +11,7 @@ from permimp._data import Table
 from permimp._models.kinds import kind_of, prediction_kind
 from permimp._models.wrappers import first_step
 from permimp._utils.arrays import Array
+from permimp._utils.checks import is_integer
 from permimp._utils.errors import listing
 from permimp._utils.rounding import agree
 
@@ -107,13 +108,15 @@ def may_name_columns(value: Any, parameter: str = "") -> bool:
 
 def column_options(model: Any) -> list[str]:
     """Name the parameters of a tree model that are set for single columns."""
-    found = []
-    for name, value in model.get_params().items():
-        own_name = name.rpartition("__")[2]
-        if isinstance(value, str):  # the boosters read text such as "(1,0,-1)" or "name:shop"
-            is_list = bool(re.search(r"[\d:]", value))
-        else:
-            is_list = isinstance(value, Sized) and len(value) > 0
-        if is_list and _ABOUT_COLUMNS.search(own_name) and own_name != "callbacks":
-            found.append(name)
-    return found
+    settings = model.get_params().items()
+    return [name for name, value in settings if _is_column_option(name.rpartition("__")[2], value)]
+
+
+def _is_column_option(name: str, value: Any) -> bool:
+    if name in ("callbacks", "max_features") or not _ABOUT_COLUMNS.search(name):
+        return False
+    if isinstance(value, str):  # the boosters read text such as "(1,0,-1)" or "name:shop"
+        return bool(re.search(r"[\d:]", value))
+    if is_integer(value):  # LightGBM takes the position of one category column without a list
+        return name.startswith("cat")
+    return isinstance(value, Sized) and len(value) > 0

@@ -12,7 +12,9 @@ import numpy as np
 from permimp._data import Dataset, Groups, Table, as_table
 from permimp._data.constants import hold_constant, typical_row
 from permimp._models.columns import may_name_columns
+from permimp._models.kinds import kind_of
 from permimp._models.positions import picks_by_position
+from permimp._models.wrappers import final_estimator
 from permimp._refitting.fitting import Trainer
 from permimp._utils.arrays import Array
 from permimp._utils.errors import listing
@@ -98,4 +100,11 @@ def _ways_to_leave_out(trainer: Trainer, kept: Array) -> list[str]:
         return [_REMOVED, _HELD_CONSTANT]
     if picks_by_position(trainer.estimator, trainer.params):
         return [_HELD_CONSTANT]
+    if _is_unpenalised_cox(final_estimator(trainer.estimator)):
+        return [_REMOVED, _HELD_CONSTANT]
     return [_HELD_CONSTANT, _REMOVED]
+
+
+def _is_unpenalised_cox(model: Any) -> bool:
+    """A constant column does not always make it fail. It may just warn, and give a useless fit."""
+    return kind_of(model) == "sksurv.CoxPHSurvivalAnalysis" and not np.any(model.alpha)

@@ -2,9 +2,14 @@
 
 import numpy as np
 import pytest
+from helpers import assert_same, make_data
 from numpy.testing import assert_array_equal
 from scipy import sparse
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
+from permimp import drop_column_importance
 from permimp._data import as_table
 from permimp._data.constants import hold_constant, typical_row
 
@@ -41,3 +46,25 @@ def test_a_pandas_frame_keeps_its_index_labels_and_dtypes():
     pd.testing.assert_series_equal(held.dtypes, given.dtypes)
     pd.testing.assert_series_equal(held["x"], given["x"])
     assert held.nunique().tolist() == [1, 1, 4]
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (4, 2, 3), (4,)])
+def test_a_tensor_stays_a_tensor(shape):
+    torch = pytest.importorskip("torch")
+    values = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    given = torch.tensor(values, dtype=torch.bfloat16)
+    first = np.array([0])
+    expected = hold_constant(as_table(values), first, as_table(values[2:3]))
+    for row in (given[2:3], values[2:3]) if len(shape) > 1 else [given[2:3]]:
+        held = hold_constant(as_table(given), first, as_table(row))
+        assert held.dtype == torch.bfloat16
+        assert_array_equal(held.float(), expected)
+    assert_array_equal(given.float(), values)
+
+
+def test_a_model_that_picks_columns_of_a_tensor_is_refitted():
+    torch = pytest.importorskip("torch")
+    X, y = make_data()
+    model = make_pipeline(FunctionTransformer(lambda X: X[:, :3]), Ridge())
+    result = drop_column_importance(model, torch.tensor(X), torch.tensor(y), cv=2)
+    assert_same(result, drop_column_importance(model, X, y, cv=2))

@@ -75,7 +75,7 @@ def test_it_predicts_from_the_kept_columns(make):
     selector = make(Ridge()).fit(X, y, WEIGHTS)
     assert selector.support_.tolist() == [True, True, False, False, False]
     assert_array_equal(selector.ranking_ == 1, selector.support_)
-    assert not selector._holds_constant
+    assert selector.estimator_.n_features_in_ == 2
     model = Ridge().fit(X[:, :2], y, WEIGHTS)
     unread = np.where(selector.support_, X, np.nan)
     assert_array_equal(selector._model_input(unread), X[:, :2])
@@ -132,7 +132,7 @@ def test_a_pipeline_that_picks_strings_by_name(make, frame):
     target = 4 * (X[:, 0] > 0) + y - 2 * X[:, 0]
     selector = make(make_pipeline(picker, Ridge())).fit(frame(columns), target)
     assert selector.get_feature_names_out().tolist() == ["city", "age"]
-    assert selector._holds_constant
+    assert selector.estimator_.n_features_in_ == 5
     assert selector.score(frame(columns), target) > 0.95
     changed = frame(columns | {"pet": np.full(len(X), "newt"), "height": 1e9 * X[:, 0]})
     stored = pickle.dumps(selector)

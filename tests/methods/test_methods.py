@@ -229,6 +229,38 @@ def test_corrected_impurity_keeps_category_columns(library):
     assert abs(result.importances_mean[1]) < 0.1
 
 
+@pytest.mark.parametrize(
+    ("kind", "option", "value"),
+    [
+        ("sklearn.ensemble.RandomForestRegressor", "monotonic_cst", [1, 0, 0, 0]),
+        ("sklearn.ensemble.RandomForestRegressor", "categorical_features", [3]),
+        ("xgboost.XGBRegressor", "monotone_constraints", "(1,0,0,0)"),
+        ("xgboost.XGBRegressor", "interaction_constraints", [[0, 1]]),
+        ("xgboost.XGBRegressor", "feature_weights", np.ones(4)),
+        ("lightgbm.LGBMRegressor", "monotone_constraints", [1, 0, 0, 0]),
+        ("lightgbm.LGBMRegressor", "categorical_column", 3),
+        ("lightgbm.LGBMRegressor", "cat_feature", "name:shop"),
+    ],
+)
+def test_corrected_impurity_refuses_options_that_the_copies_would_lack(kind, option, value):
+    module, _, name = kind.rpartition(".")
+    model = getattr(pytest.importorskip(module), name)()
+    if module.startswith("sklearn") and option not in model.get_params():
+        pytest.skip("needs a newer scikit-learn")
+    model.set_params(**{option: value})
+    for given in (model, make_pipeline("passthrough", model), ensemble.AdaBoostRegressor(model)):
+        with pytest.raises(ValueError, match=f"{option}'.*shuffled copies"):
+            permimp.corrected_impurity_importance(given, X, y)
+
+
+def test_corrected_impurity_takes_options_that_hold_for_all_columns():
+    options = {"monotone_constraints_method": "basic", "cegb_penalty_split": 1e-9, "verbose": -1}
+    model = pytest.importorskip("lightgbm").LGBMRegressor(n_estimators=3, **options)
+    for given in (model, forest(max_features="log2"), forest(max_features=2)):
+        result = permimp.corrected_impurity_importance(given, X, y, n_repeats=1, random_state=0)
+        assert result.importances_mean[0] > 0
+
+
 def test_a_stream_takes_batches_with_no_weight():
     weights, options = np.arange(90) % 3 // 2, {"scoring": MSE, "random_state": 0}
     whole, by_row = (IncrementalImportance(Ridge().fit(X, y), **options) for _ in range(2))

@@ -1,0 +1,292 @@
+"""What all three selectors offer: always_keep, order_, and a model of the kept columns alone."""
+
+import pickle
+from functools import partial
+
+import numpy as np
+import pytest
+from helpers import Recorder, assert_same, named
+from numpy.testing import assert_array_equal
+from sklearn.base import clone
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import ExtraTreesRegressor
+from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import KFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+from permimp import (
+    AllRelevantSelector,
+    PermutationImportance,
+    RecursiveSelector,
+    drop_column_importance,
+    permutation_importance,
+)
+from permimp._engine import measurement
+
+X = np.random.RandomState(0).randn(200, 6)
+y = X @ [2, 8, 4, 0, 0, 0] + 0.3 * np.random.RandomState(1).randn(200)
+QUICK = {"cv": 2, "n_repeats": 2, "random_state": 0}
+REFITTING = {
+    "relevant": partial(AllRelevantSelector, **QUICK),
+    "recursive": partial(RecursiveSelector, **QUICK),
+}
+SELECTORS = REFITTING | {"permutation": partial(PermutationImportance, threshold=0.01, **QUICK)}
+every_selector = pytest.mark.parametrize("make", SELECTORS.values(), ids=SELECTORS)
+refitting_selectors = pytest.mark.parametrize("make", REFITTING.values(), ids=REFITTING)
+
+
+def kept(selector):
+    return selector.get_support(indices=True).tolist()
+
+
+@every_selector
+def test_the_order_is_best_first(make):
+    selector = make(Ridge()).fit(X, y)
+    assert selector.order_[:3] == ["x1", "x2", "x0"]
+    assert sorted(selector.order_[3:]) == ["x3", "x4", "x5"]
+    assert selector.support_.tolist() == [True] * 3 + [False] * 3
+    ranks = [selector.ranking_[int(name[1])] for name in selector.order_]
+    assert ranks == [1, 1, 1, 2, 3, 4]
+
+
+@every_selector
+@pytest.mark.parametrize("always_keep", [["x5"], [5], [-1], "x5", np.array([5])])
+def test_a_useless_column_can_be_always_kept(make, always_keep):
+    selector = make(Ridge(), always_keep=always_keep).fit(X, y)
+    assert kept(selector) == [0, 1, 2, 5]
+    assert selector.order_[:4] == ["x5", "x1", "x2", "x0"]
+    assert kept(pickle.loads(pickle.dumps(selector))) == kept(clone(selector).fit(X, y))
+
+
+@every_selector
+@pytest.mark.parametrize("always_keep", [["pair"], [4]])
+def test_always_keep_takes_whole_groups(make, always_keep):
+    selector = make(Ridge(), always_keep=always_keep, feature_groups={"pair": [4, 5]}).fit(X, y)
+    assert kept(selector) == [0, 1, 2, 4, 5]
+    assert selector.order_[0] == "pair"
+
+
+@every_selector
+def test_what_is_always_kept_is_in_every_fit_and_never_shuffled(make):
+    seen = []
+
+    class Watcher(Ridge):
+        def fit(self, X, y):
+            seen.append((X[:, 0], y))
+            return super().fit(X, y)
+
+        def score(self, X, y):
+            seen.append((X[:, 0], y))
+            return super().score(X, y)
+
+    def scorer(model, X, y):
+        return model.score(X, y)
+
+    make(Watcher(), always_keep=[0], scoring=scorer).fit(X, y)
+    first_column = dict(zip(y, X[:, 0], strict=True))
+    assert len(seen) > 10
+    for column, target in seen:
+        assert_array_equal(column, [first_column[value] for value in target])
+
+
+def test_what_is_always_kept_counts_towards_no_size():
+    options = {"always_keep": [5, 1], **QUICK}
+    assert kept(RecursiveSelector(Ridge(), n_features_to_select=1, **options).fit(X, y)) == [
+        1,
+        2,
+        5,
+    ]
+    curve = RecursiveSelector(Ridge(), **options).fit(X, y).cv_results_
+    assert curve["n_features"].tolist() == [1, 2, 3, 4]
+    for cv in (2, "prefit"):
+        selector = PermutationImportance(Ridge().fit(X, y), max_features=1, **options | {"cv": cv})
+        assert kept(selector.fit(X, y)) == [1, 2, 5]
+        assert selector.result_.names == ["x0", "x2", "x3", "x4"]
+
+
+@every_selector
+@pytest.mark.parametrize(
+    ("always_keep", "message"),
+    [
+        (["x55"], "always_keep.*'x55'"),
+        ([6], "always_keep.*6"),
+        ([None], "always_keep"),
+        ([1.5], "always_keep"),
+        ([True, False] * 3, "always_keep"),
+        (range(6), "nothing is left"),
+    ],
+)
+def test_a_bad_always_keep_is_refused_before_any_fit(make, always_keep, message):
+    Recorder.fits.clear()
+    with pytest.raises((ValueError, TypeError), match=message):
+        make(Recorder(), always_keep=always_keep).fit(X, y)
+    assert not Recorder.fits
+
+
+@pytest.mark.parametrize("rule", ["smallest", "best"])
+def test_the_smallest_size(rule):
+    selector = RecursiveSelector(Ridge(), n_features_to_select=rule, min_features=5, **QUICK)
+    assert selector.fit(X, y).support_.sum() >= 5
+    assert selector.cv_results_["n_features"].tolist() == [5, 6]
+    assert selector.order_[:3] == ["x1", "x2", "x0"]
+
+
+def test_the_order_gives_the_choice_of_any_size():
+    order = RecursiveSelector(Ridge(), n_features_to_select=5, **QUICK).fit(X, y).order_
+    for size in range(1, 7):
+        selector = RecursiveSelector(Ridge(), n_features_to_select=size, **QUICK).fit(X, y)
+        assert set(selector.get_feature_names_out()) == set(order[:size])
+
+
+def shop_table():
+    """Three of the eight columns make y."""
+    columns = named(X) | {
+        "city": np.where(X[:, 1] > 0, "Oslo", "Lima"),
+        "pet": np.where(X[:, 3] > 0, "cat", "dog"),
+    }
+    columns["c1"] = X[::-1, 1]
+    picker = make_column_transformer(
+        (OneHotEncoder(), ["city", "pet"]), (StandardScaler(), list(named(X)))
+    )
+    return columns, y + 8 * (np.sign(X[:, 1]) - X[:, 1]), picker
+
+
+@refitting_selectors
+def test_a_frame_of_the_kept_columns_is_enough_for_a_pipeline(make, frame):
+    columns, target, picker = shop_table()
+    whole = frame(columns)
+    selector = make(make_pipeline(picker, Ridge())).fit(whole, target)
+    names = selector.get_feature_names_out().tolist()
+    assert {"c0", "c2", "city"} <= set(names) < set(columns)
+    selector = pickle.loads(pickle.dumps(selector))
+    for few in (selector.transform(whole), whole[names[::-1]]):
+        assert_array_equal(selector.predict(few), selector.predict(whole))
+        assert_array_equal(selector.predict(few[7:8]), selector.predict(whole[7:8]))
+        assert selector.score(few, target) == selector.score(whole, target) > 0.99
+        assert list(selector.transform(few).columns) == names
+    assert selector.estimator_.feature_names_in_.tolist() == list(columns)
+    with pytest.raises(ValueError, match="just the kept ones: 'c0', 'c2'"):
+        selector.predict(whole[["city", "c0"]])
+
+
+@refitting_selectors
+def test_a_frame_of_the_kept_columns_is_enough_inside_a_pipeline(make, frame):
+    whole = frame(named(X))
+    few = whole[["c2", "c0", "c1"]]
+    pipeline = make_pipeline(make(Ridge()), LogisticRegression()).fit(whole, y > 0)
+    assert_array_equal(pipeline.predict_proba(few), pipeline.predict_proba(whole))
+    selector = pipeline[0]
+    assert_array_equal(
+        selector.predict(few), selector.estimator_.predict(whole[["c0", "c1", "c2"]])
+    )
+
+
+@refitting_selectors
+def test_a_selector_is_measured_on_the_kept_columns_alone(make, frame):
+    columns, target, picker = shop_table()
+    whole = frame(columns)
+    selector = make(make_pipeline(picker, Ridge())).fit(whole, target)
+    few = selector.transform(whole)
+    options = {"feature_groups": ["city", "c0", "c2"], "random_state": 0}
+    expected = permutation_importance(selector, whole, target, algorithm="brute", **options)
+    assert_same(permutation_importance(selector, few, target, **options), expected)
+
+
+@refitting_selectors
+@pytest.mark.parametrize(("algorithm", "only_first"), [("auto", True), ("linear", False)])
+def test_the_real_shuffle_is_made_in_the_first_measurements(
+    make, algorithm, only_first, monkeypatch
+):
+    checks = []
+    monkeypatch.setattr(measurement, "check_drops", lambda *arguments: checks.append(arguments))
+    selector = make(Ridge(), algorithm=algorithm).fit(X, y)
+    n_first = 4 if isinstance(selector, RecursiveSelector) else 2  # it has two eliminations
+    assert len(checks) == n_first if only_first else len(checks) > n_first
+
+
+@refitting_selectors
+def test_a_failed_real_shuffle_is_made_every_time(make, monkeypatch):
+    algorithms = []
+
+    def refuse_linear(algorithm, *_):
+        algorithms.append(algorithm.name)
+        if algorithm.name == "linear":
+            raise measurement.Declined("its drop differs")
+
+    monkeypatch.setattr(measurement, "check_drops", refuse_linear)
+    assert kept(make(Ridge()).fit(X, y)) == [0, 1, 2]
+    assert algorithms.count("linear") == algorithms.count("batched") >= 4
+
+
+@every_selector
+def test_the_algorithm_is_chosen_for_the_whole_job(make, monkeypatch):
+    sizes = []
+    choose = measurement.Setup.__init__
+
+    def watch(self, request, name):
+        sizes.append(request.n_predictions)
+        choose(self, request, name)
+
+    monkeypatch.setattr(measurement.Setup, "__init__", watch)
+    make(Ridge()).fit(X, y)
+    assert max(sizes) >= X.size * QUICK["n_repeats"]  # both folds, at the least
+
+
+def test_auto_scoring_in_permutation_importance():
+    for cv in (2, "prefit"):
+        options = QUICK | {"cv": cv}
+        model = LogisticRegression().fit(X, y > 0)
+        auto = PermutationImportance(model, scoring="auto", **options).fit(X, y > 0)
+        chosen = PermutationImportance(model, scoring="neg_log_loss", **options).fit(X, y > 0)
+        assert_same(auto.result_, chosen.result_)
+        assert PermutationImportance(model, **options).fit(X, y > 0).result_.scoring == "accuracy"
+    assert PermutationImportance(Ridge(), scoring="auto").fit(X, y).result_.scoring == "r2"
+
+
+@pytest.mark.parametrize("cv", [2, "oob"])
+def test_the_seed_reaches_the_model_and_leaves_the_shuffles(cv):
+    options = QUICK | {"cv": cv}
+    model = ExtraTreesRegressor(3, bootstrap=True)
+    first = PermutationImportance(model, **options).fit(X, y)
+    assert_same(clone(first).fit(X, y).result_, first.result_, 0)
+    assert model.random_state is None
+    assert_same(
+        PermutationImportance(clone(first.estimator_), **options).fit(X, y).result_,
+        first.result_,
+        0,
+    )
+    if cv == 2:
+        train, test = next(KFold(2).split(X))
+        model = clone(first.estimator_).fit(X[train], y[train])
+        plain = permutation_importance(model, X[test], y[test], n_repeats=2, random_state=0)
+        assert_same(first.result_.folds[0], plain)
+
+
+def test_the_attributes_of_permutation_importance_need_a_fit():
+    selector = PermutationImportance(Ridge())
+    assert not any(hasattr(selector, name) for name in ("support_", "ranking_", "order_"))
+    with pytest.raises(NotFittedError):
+        selector.plot()
+
+
+def notes_of_both(model, X, y, **options):
+    selector = PermutationImportance(model, random_state=0, **options).fit(X, y)
+    dropped = drop_column_importance(model, X, y, feature_groups=[1], **options)
+    return [" ".join(result.notes) for result in (selector.result_, dropped)]
+
+
+def test_rows_that_are_sorted_by_y_get_a_note():
+    noisy = y + 6 * np.random.RandomState(2).randn(len(y))
+    order = np.argsort(noisy)
+    for notes in notes_of_both(Ridge(), X[order], noisy[order]):
+        assert "sorted by y" in notes
+        assert "shuffle=True" in notes
+    shuffled_folds = KFold(5, shuffle=True, random_state=0)
+    for notes in (
+        *notes_of_both(Ridge(), X, noisy),
+        *notes_of_both(Ridge(), X[order], noisy[order], cv=shuffled_folds),
+        *notes_of_both(LogisticRegression(), X[order], noisy[order] > 0),  # stratified
+    ):
+        assert "sorted by y" not in notes
