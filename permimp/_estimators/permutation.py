@@ -31,6 +31,7 @@ from permimp._refitting.fitting import (
 from permimp._refitting.folds import make_folds
 from permimp._refitting.loop import Runner
 from permimp._refitting.refits import Refits, settle_scoring
+from permimp._results.charts.selection import draw_kept
 from permimp._results.importance import ImportanceResult
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice, is_integer
@@ -315,7 +316,8 @@ class PermutationImportance(BaseSelector):
     def plot(self, ax: Any = None) -> Any:
         """Draw the importances of the kept groups and of the next best, and return the axes."""
         check_is_fitted(self)
-        return self.result_.plot(ax=ax)
+        order, n_kept = self._selection.choose(self.result_)
+        return draw_kept(self.result_, order[:n_kept], ax)
 
     def _checked(self, X: Any) -> Table:
         table = super()._checked(X)

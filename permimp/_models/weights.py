@@ -44,7 +44,7 @@ _MEMBER_PARAMETERS = ("estimator", "base_estimator", "regressor", "final_estimat
 def takes_weights(model: Any) -> bool:
     """Tell whether ``fit(X, y, sample_weight=...)`` works while metadata routing is off."""
     bases = {cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("sklearn.")}
-    if bases & _HAND_WEIGHTS_ON:
+    if bases & _HAND_WEIGHTS_ON and not bases & _NEED_ROUTING:  # RFECV is also an RFE
         return all(takes_weights(member) for member in _members(model))
     parameters = signature(model.fit).parameters
     if "sample_weight" in parameters:

@@ -20,7 +20,7 @@ from sklearn.model_selection import (
 )
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
 import permimp
 
@@ -39,7 +39,9 @@ SHOPS = np.arange(len(y)) % 8
     ],
 )
 def test_weights_reach_a_pipeline_with_routing_on(method, last, requested):
-    model, options = make_pipeline(StandardScaler(), last()), {"random_state": 0}
+    # From scikit-learn 1.10, a StandardScaler asks for weights unless it is told not to.
+    model = make_pipeline(StandardScaler() if requested else MinMaxScaler(), last())
+    options = {"random_state": 0}
     options |= {"n_permutations": 2} if method is permimp.null_importance else {}
     expected = method(model, X, y, sample_weight=WEIGHTS, **options)
     assert not np.allclose(expected.importances, method(model, X, y, **options).importances)

@@ -271,6 +271,18 @@ def test_the_attributes_of_permutation_importance_need_a_fit():
         selector.plot()
 
 
+@pytest.mark.parametrize("intervals", ["auto", False])
+def test_the_chart_of_permutation_importance_follows_the_rule(intervals):
+    figure = pytest.importorskip("matplotlib.figure").Figure()
+    selector = PermutationImportance(Ridge(), intervals=intervals, always_keep=[5], **QUICK)
+    selector.fit(X, y)
+    for size, ax in enumerate(figure.subplots(2), start=1):
+        assert selector.set_params(max_features=size).plot(ax) is ax
+        bars = {bars.get_label(): len(bars) for bars in ax.containers}
+        assert (bars["Kept"], bars["Dropped"]) == (size, 5 - size)
+    figure.draw_without_rendering()
+
+
 def notes_of_both(model, X, y, **options):
     selector = PermutationImportance(model, random_state=0, **options).fit(X, y)
     dropped = drop_column_importance(model, X, y, feature_groups=[1], **options)

@@ -264,8 +264,9 @@ def test_fit_parameters_with_routing():
     Recorder.fits.clear()
     model = Recorder().set_fit_request(sample_weight="fit_weight", extra=True)
     options = {"cv": GroupKFold(3), "random_state": 0}
+    undecided = Ridge().set_fit_request(sample_weight=None).set_score_request(sample_weight=True)
     with pytest.raises(UnsetMetadataPassedError):
-        PermutationImportance(Ridge()).fit(X, y, sample_weight=WEIGHTS)
+        PermutationImportance(undecided).fit(X, y, sample_weight=WEIGHTS)
     selector = PermutationImportance(model.set_score_request(sample_weight=True), **options)
     given = {"sample_weight": WEIGHTS, "groups": np.arange(120) % 3}
     pipeline = make_pipeline(selector, Ridge().set_fit_request(sample_weight=False))

@@ -97,7 +97,7 @@ def test_a_constant_text_that_lightgbm_would_refuse():
     table = pytest.importorskip("pandas").DataFrame({"a": X[:, 0], "b": X[:, 1], "job": titles})
     # One title alone has few levels, and is then one-hot encoded under a name with a comma.
     vectorizer = skrub.TableVectorizer(high_cardinality="drop", cardinality_threshold=10)
-    model = make_pipeline(vectorizer, lightgbm.LGBMRegressor(n_estimators=20, verbose=-1))
+    model = make_pipeline(vectorizer, lightgbm.LGBMRegressor(n_estimators=20, n_jobs=1, verbose=-1))
     with pytest.raises(Exception, match="special JSON"):
         clone(model).fit(table.assign(job=titles[0]), SIGNAL)
 
@@ -139,7 +139,13 @@ def test_columns_that_are_picked_by_position_are_never_removed():
 
 # CatBoost, which scikit-learn cannot clone
 
-SMALL_CATBOOST = {"iterations": 10, "depth": 3, "verbose": 0, "allow_writing_files": False}
+SMALL_CATBOOST = {
+    "iterations": 10,
+    "depth": 3,
+    "thread_count": 1,
+    "verbose": 0,
+    "allow_writing_files": False,
+}
 
 
 def shops():
@@ -183,9 +189,9 @@ GRADES = np.digitize(SIGNAL, [0, 2, 4])
 def ranker(request):
     library = pytest.importorskip(request.param)
     if request.param == "lightgbm":
-        return library.LGBMRanker(n_estimators=10, min_child_samples=5, verbose=-1)
+        return library.LGBMRanker(n_estimators=10, n_jobs=1, min_child_samples=5, verbose=-1)
     if request.param == "xgboost":
-        return library.XGBRanker(n_estimators=10, max_depth=3)
+        return library.XGBRanker(n_estimators=10, n_jobs=1, max_depth=3)
     return library.CatBoostRanker(learning_rate=0.3, **SMALL_CATBOOST)
 
 
@@ -215,7 +221,7 @@ def test_a_ranker_ends_a_pipeline(ranker, routing):
 
 
 def test_each_fit_of_a_ranker_gets_whole_queries():
-    model = pytest.importorskip("lightgbm").LGBMRanker(n_estimators=5, verbose=-1)
+    model = pytest.importorskip("lightgbm").LGBMRanker(n_estimators=5, n_jobs=1, verbose=-1)
     selector = PermutationImportance(model, scoring="ndcg", **QUICK).fit(X, GRADES, groups=QUERIES)
     train, test = next(GroupKFold(2).split(X, groups=QUERIES))
     assert_array_equal(selector.result_.folds[0].rows, test)
@@ -228,7 +234,7 @@ def test_each_fit_of_a_ranker_gets_whole_queries():
 
 @pytest.mark.parametrize("sorted_rows", [False, True])
 def test_the_qid_column_is_always_kept(make, sorted_rows):
-    model = pytest.importorskip("xgboost").XGBRanker(n_estimators=10, max_depth=3)
+    model = pytest.importorskip("xgboost").XGBRanker(n_estimators=10, n_jobs=1, max_depth=3)
     table = pytest.importorskip("pandas").DataFrame(X, columns=list("abcd"))
     table["qid"] = np.unique(QUERIES, return_inverse=True)[1]
     rows = np.argsort(QUERIES, kind="stable") if sorted_rows else np.arange(len(X))
@@ -246,7 +252,7 @@ def test_the_qid_column_is_always_kept(make, sorted_rows):
 
 @pytest.mark.parametrize("routing", [False, True])
 def test_an_offset_gets_a_warning(make, routing):
-    model = pytest.importorskip("lightgbm").LGBMRegressor(n_estimators=9, verbose=-1)
+    model = pytest.importorskip("lightgbm").LGBMRegressor(n_estimators=9, n_jobs=1, verbose=-1)
     with config_context(enable_metadata_routing=routing):
         if routing:
             model.set_fit_request(init_score=True)
@@ -255,7 +261,7 @@ def test_an_offset_gets_a_warning(make, routing):
 
 
 def test_an_offset_in_drop_column_gets_a_warning():
-    model = make_pipeline(pytest.importorskip("xgboost").XGBRegressor(n_estimators=3))
+    model = make_pipeline(pytest.importorskip("xgboost").XGBRegressor(n_estimators=3, n_jobs=1))
     params = {"xgbregressor__base_margin": np.zeros(len(X))}
     with pytest.warns(UserWarning, match="base_margin reaches fit"):
         drop_column_importance(model, X, SIGNAL, cv=2, params=params, feature_groups=[0])

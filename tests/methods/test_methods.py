@@ -223,7 +223,7 @@ def test_corrected_impurity_keeps_category_columns(library):
     if library == "polars":  # XGBoost takes its Enum, and refuses its Categorical
         polars = pytest.importorskip("polars")
         frame = polars.from_pandas(frame).cast({"kind": polars.Enum(["high", "low"])})
-    model = xgboost.XGBRegressor(n_estimators=5, enable_categorical=True)
+    model = xgboost.XGBRegressor(n_estimators=5, n_jobs=1, enable_categorical=True)
     result = permimp.corrected_impurity_importance(model, frame, X[:, 0], random_state=0)
     assert result.importances_mean[0] > 0.8
     assert abs(result.importances_mean[1]) < 0.1
@@ -255,7 +255,7 @@ def test_corrected_impurity_refuses_options_that_the_copies_would_lack(kind, opt
 
 def test_corrected_impurity_takes_options_that_hold_for_all_columns():
     options = {"monotone_constraints_method": "basic", "cegb_penalty_split": 1e-9, "verbose": -1}
-    model = pytest.importorskip("lightgbm").LGBMRegressor(n_estimators=3, **options)
+    model = pytest.importorskip("lightgbm").LGBMRegressor(n_estimators=3, n_jobs=1, **options)
     for given in (model, forest(max_features="log2"), forest(max_features=2)):
         result = permimp.corrected_impurity_importance(given, X, y, n_repeats=1, random_state=0)
         assert result.importances_mean[0] > 0
