@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn import inspection
 from sklearn.base import clone, is_classifier
+from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestRegressor
 from sklearn.linear_model import LogisticRegression, Ridge, SGDClassifier
 from sklearn.neural_network import MLPClassifier
@@ -16,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, SVR
 
-from permimp import permutation_importance
+from permimp import permutation_importance, shapley_values
 from permimp._data import as_table
 
 OPTIONS = {"n_repeats": 3, "random_state": 0}
@@ -153,3 +154,14 @@ def test_odd_values_in_under_one_percent_of_the_rows(model, takes_gaps, data):
     for name, result in permutation_importance(model, X, y, scoring=scoring, **OPTIONS).items():
         assert "batched" not in result.algorithm or "rounding" in result.notes[0], result.notes
         assert_same(result, expected[name], 5e-4 if name == "roc_auc" else 1e-8)
+
+
+def test_a_float32_model_with_five_background_rows_does_not_mix_rows():
+    for seed in range(10):
+        X, y = make_data("binary", p=3, seed=seed)
+        X = X.astype(np.float32)
+        model = QuadraticDiscriminantAnalysis().fit(X, y)
+        found = shapley_values(model, X[:1], background=X[10:15])
+        assert found.algorithm == "batched"
+        totals = found.base_values + found.values.sum(axis=1)
+        assert totals == pytest.approx(model.decision_function(X[:1]), rel=1e-4)

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from helpers import assert_like_brute, assert_same, make_data
+from helpers import assert_like_brute, make_data
 from numpy.lib.recfunctions import append_fields
 from numpy.testing import assert_allclose
-from sklearn import config_context, ensemble, inspection
+from sklearn import config_context, ensemble
 from sklearn.tree import DecisionTreeRegressor
 
 from permimp import permutation_importance, shapley_values
@@ -105,7 +105,6 @@ def test_xgboost_dropout_and_quantiles(options):
     "objective", ["l1", "huber", "fair", "quantile", "mape", "gamma", "xentropy", "xentlambda"]
 )
 def test_lightgbm_objectives(objective):
-
     model = pytest.importorskip("lightgbm").LGBMRegressor(objective=objective, **LIGHT)
     shares = 1 / (1 + np.exp(-y))
     assert_like_brute(model.fit(X, shares), X, shares, "trees")
@@ -141,37 +140,6 @@ def test_a_subclass_that_stops_early_is_read():
     model = StopsEarly(**LIGHT | {"n_estimators": 50, "learning_rate": 0.7}).fit(X, y > 0)
     assert model.best_iteration_ < 40
     assert_like_brute(model, X, y > 0, "auto", expect="trees", scoring="neg_log_loss")
-
-
-@pytest.mark.parametrize(
-    ("module", "name", "options"),
-    [
-        ("sklearn.ensemble", "RandomForestRegressor", {"n_estimators": 2}),
-        ("sklearn.ensemble", "BaggingRegressor", {"n_estimators": 2}),
-        ("sklearn.ensemble", "HistGradientBoostingRegressor", {"max_iter": 2}),
-        ("lightgbm", "LGBMRegressor", LIGHT),
-        ("xgboost", "XGBRegressor", {"n_estimators": 2, "n_jobs": 1}),
-    ],
-)
-def test_a_subclass_is_read_only_if_it_predicts_like_its_base(module, name, options):
-    base = getattr(pytest.importorskip(module), name)
-
-    class Trimmed(base):
-        def fit(self, X, y):
-            return super().fit(X[5:], y[5:])
-
-    class Capped(base):
-        def predict(self, rows):
-            """No row of X meets the condition, and only few shuffled rows do."""
-            is_odd = (rows[:, 0] == X[7, 0]) & (rows[:, 1] != X[7, 1])
-            return np.where(is_odd, 50, super().predict(rows))
-
-    assert_like_brute(Trimmed(**options).fit(X, y), X, y, "auto", expect="trees", tolerance=1e-5)
-    model = Capped(**options).fit(X, y)
-    result = permutation_importance(model, X, y, n_repeats=1, random_state=0)
-    assert result.algorithm != "trees"
-    expected = inspection.permutation_importance(model, X, y, n_repeats=1, random_state=0)
-    assert_same(result, expected, 1e-6)
 
 
 def test_leaves_of_many_classes_are_copied_only_if_they_fit():

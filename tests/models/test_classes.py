@@ -53,9 +53,9 @@ def test_a_stream_remembers_its_classes_and_notices_a_wrong_start():
 
 def test_a_clone_of_a_stream_keeps_the_fitted_model():
     stream = IncrementalImportance(LogisticRegression(max_iter=500).fit(X_IRIS, Y_IRIS), **OPTIONS)
-    twin = clone(stream.partial_fit(X_IRIS, Y_IRIS))
-    assert not hasattr(twin, "result_")
-    assert_same(twin.partial_fit(X_IRIS, Y_IRIS).result_, stream.result_)
+    copy = clone(stream.partial_fit(X_IRIS, Y_IRIS))
+    assert not hasattr(copy, "result_")
+    assert_same(copy.partial_fit(X_IRIS, Y_IRIS).result_, stream.result_)
 
 
 class Untagged(BaseEstimator):
