@@ -176,14 +176,15 @@ def _recode(
 ) -> dict[Any, int]:
     """Give each level the code of the training level that XGBoost takes it for.
 
-    It joins the names of pandas levels as UTF-8, but cuts them apart by their lengths in
-    characters. Past a character that is not ASCII, a name is then a stretch of other names' bytes,
-    and two may be equal. The first in XGBoost's sorted order is the one that it finds.
+    Before version 3.4, XGBoost joins the names of pandas levels as UTF-8 bytes, but cuts them
+    apart by their lengths in characters. So all names from the first one that is not ASCII are cut
+    in the wrong places, and two may come out equal. It then finds the first in its sorted order.
     """
     known = stored["enc"][feature]
     if "offsets" not in known:
         return numbered(np.asarray(known["values"]).tolist())
-    text = np.asarray(known["values"]).astype(np.uint8).tobytes()
+    joined_names = known["utf8_bytes" if "utf8_bytes" in known else "values"]  # renamed in 3.5
+    text = np.asarray(joined_names).astype(np.uint8).tobytes()
     names = [text[start:stop] for start, stop in pairwise(known["offsets"])]
     order = stored["sorted_idx"][stored["feature_segments"][feature] :][: len(names)]
     code_of = {names[code]: int(code) for code in order[::-1]}
