@@ -15,6 +15,7 @@ import numpy as np
 from permimp._algorithms.base import Algorithm, Hints, donors_of, tiles
 from permimp._algorithms.block import Block
 from permimp._algorithms.calling.brute import Brute
+from permimp._algorithms.calling.group_codes import GroupCodes
 from permimp._data import Move, Table
 from permimp._utils.arrays import Array
 from permimp._utils.memory import Share, items_per_chunk
@@ -44,6 +45,7 @@ class Batched(Algorithm):
         self.unshuffled = brute.unshuffled
         table = self.request.table
         self._is_large = table.n_rows * table.row_bytes > _LARGE_TABLE
+        self._codes = GroupCodes(table)
 
     def with_extra_donors(self, extra: Table) -> "Batched":
         return Batched(self._brute.with_extra_donors(extra))
@@ -62,9 +64,9 @@ class Batched(Algorithm):
                 yield block
 
     @cached_property
-    def _sample(self) -> Table:
+    def _sample_codes(self) -> GroupCodes:
         table = self.request.table
-        return table.take(np.arange(0, table.n_rows, 1 + table.n_rows // _SAMPLED_ROWS))
+        return GroupCodes(table.take(np.arange(0, table.n_rows, 1 + table.n_rows // _SAMPLED_ROWS)))
 
     def _is_repetitive(self, columns: Array, n_repeats: int) -> bool:
         """Tell whether enough rows are unchanged or repeated to be worth finding."""
@@ -72,7 +74,8 @@ class Batched(Algorithm):
             return False
         if self.request.table.is_sparse:
             return True
-        shares = np.bincount(self._sample.codes(columns)) / self._sample.n_rows
+        codes = self._sample_codes(columns)
+        shares = np.bincount(codes) / len(codes)
         n_draws = min(n_repeats, _MOST_COUNTED_REPEATS)
         # A row needs a prediction for each value that is not its own, and is drawn at least once.
         is_drawn = 1 - (1 - shares) ** n_draws
@@ -111,7 +114,7 @@ class Batched(Algorithm):
             n_asked = 0
             for k, group in enumerate(positions):
                 if group != coded_group:  # a group with many repeats spans several blocks
-                    codes = self.request.table.codes(groups[group])
+                    codes = self._codes(groups[group])
                     coded_group = group
                 given = codes.take(drawn[k])
                 changed = np.flatnonzero(given != codes[rows])
