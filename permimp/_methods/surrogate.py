@@ -179,8 +179,10 @@ def _sum_samples(
         sample_bytes = max(table.row_bytes, 8 * len(explained.groups), 8 * n_outputs)
         return max(_LEAST_BATCH, items_per_chunk(sample_bytes, Share.BLOCK))
 
-    # Only the first batch tells how many outputs there are.
-    first = slice(0, min(n_samples, _MOST_IN_FIRST_BATCH, batch_size(n_outputs=1)))
+    # Only the first batch tells how many outputs there are. Until then, guess one for each class.
+    classes = explained.model.classes
+    guess = 1 if classes is None else len(classes)
+    first = slice(0, min(n_samples, _MOST_IN_FIRST_BATCH, batch_size(guess)))
     setup = set_up(first)
     n_outputs = setup.outputs.shape[1]
     ridges = LocalRidges(samples, n_outputs)
