@@ -54,8 +54,7 @@ def column_ranks(table: Table) -> Array:
 
 
 def rank_correlations(table: Table) -> Array:
-    """Return Spearman's correlations. A missing value takes the middle rank, and a column that is
-    constant or holds labels is correlated with nothing."""
+    """Return Spearman's correlations. A column that is constant or holds labels has none."""
     ranks = column_ranks(table)
     return np.clip(ranks.T @ ranks / table.n_rows, -1, 1)
 
@@ -87,5 +86,6 @@ class Encoding:
     def separate(self, columns: Array) -> tuple[Array, Any]:
         """Return what stands for these columns, as an array, and what stands for the others."""
         inside = np.isin(self._sources, columns)
-        own, others = (self._matrix[:, np.flatnonzero(side)] for side in (inside, ~inside))
+        own = self._matrix[:, np.flatnonzero(inside)]
+        others = self._matrix[:, np.flatnonzero(~inside)]
         return own if isinstance(own, np.ndarray) else own.toarray(), others

@@ -11,6 +11,8 @@ from permimp._data.dataset import Dataset, as_table
 from permimp._data.encoding import rank_correlations
 from permimp._utils.checks import check_choice, check_share
 
+_ROUNDING = 1e-12  # so that a correlation of exactly the threshold counts
+
 
 def correlated_groups(
     X: Any, threshold: float = 0.7, *, categories: bool = False
@@ -55,7 +57,7 @@ def correlated_groups(
     if table.n_columns > 1:
         closeness = associations(table) if categories else np.abs(rank_correlations(table))
         distances = squareform(1 - closeness, checks=False)
-        clusters = fcluster(linkage(distances, "average"), 1 - threshold + 1e-12, "distance")
+        clusters = fcluster(linkage(distances, "average"), 1 - threshold + _ROUNDING, "distance")
     groups: dict[Any, list[Any]] = {}
     columns = range(table.n_columns) if table.labels is None else table.names
     for cluster, column in zip(clusters, columns, strict=True):

@@ -10,7 +10,7 @@ import numpy as np
 
 from permimp._data.table import Table
 from permimp._utils.arrays import Array
-from permimp._utils.checks import is_integer
+from permimp._utils.checks import is_collection, is_integer
 from permimp._utils.errors import listing
 
 Groups: TypeAlias = dict[str, Array]
@@ -26,7 +26,7 @@ def resolve_groups(
         feature_groups = feature_groups(table.rows())
     if feature_groups is None:
         return dict(zip(names, np.arange(len(names))[:, None], strict=True))
-    if not _is_collection(feature_groups):
+    if not is_collection(feature_groups):
         raise TypeError(
             "feature_groups must be a list, a dict or a function that returns one; got "
             f"{feature_groups!r}. For one group, write feature_groups=[{feature_groups!r}]."
@@ -79,10 +79,6 @@ def _is_key(value: object, positions: dict[Any, int]) -> bool:
         return False
 
 
-def _is_collection(value: object) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
-
-
 def _ordered(items: Any) -> Iterable[Any]:
     return sorted(items, key=str) if isinstance(items, set | frozenset) else items
 
@@ -90,7 +86,7 @@ def _ordered(items: Any) -> Iterable[Any]:
 def column_names(feature_names: Any, table: Table) -> list[str]:
     if feature_names is None:
         return table.names
-    if not _is_collection(feature_names):
+    if not is_collection(feature_names):
         raise TypeError(f"feature_names must be a list of names; got {feature_names!r}.")
     names = [str(name) for name in feature_names]
     if len(names) != table.n_columns:
@@ -114,7 +110,7 @@ def _columns(item: Any, group: Any, positions: dict[Any, int], n_columns: int) -
     is_label = (
         isinstance(item, tuple) and not any(map(is_integer, item)) and _is_key(item, positions)
     )
-    rest = iter(_ordered(item) if _is_collection(item) and not is_label else [item])
+    rest = iter(_ordered(item) if is_collection(item) and not is_label else [item])
     members = [*islice(rest, n_columns + 1)]  # a huge range is refused before it is written out
     if len(members) == n_columns and all(isinstance(m, bool | np.bool_) for m in members):
         members = np.flatnonzero(members).tolist()

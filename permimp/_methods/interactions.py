@@ -1,6 +1,5 @@
 """Which groups act together in the model."""
 
-from collections.abc import Iterable
 from difflib import get_close_matches
 from itertools import combinations
 from math import comb
@@ -20,7 +19,14 @@ from permimp._models.responses import RAW_SCORE_FIRST, RESPONSE_METHODS, find_me
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, Meaning
 from permimp._utils.arrays import Array
-from permimp._utils.checks import check_choice, check_count, check_size, count_samples, is_integer
+from permimp._utils.checks import (
+    check_choice,
+    check_count,
+    check_size,
+    count_samples,
+    is_collection,
+    is_integer,
+)
 from permimp._utils.errors import listing
 from permimp._utils.seeds import as_random_state, draw_seed
 from permimp._utils.workers import Workers
@@ -167,8 +173,8 @@ def _check_pairs(pairs: Any, groups: Groups) -> Any:
                 'columns or feature_groups, or use pairs="rest".'
             )
         return min(int(pairs), len(groups))
-    items = list(pairs) if _is_collection(pairs) else []
-    listed = [list(item) if _is_collection(item) else [] for item in items]
+    items = list(pairs) if is_collection(pairs) else []
+    listed = [list(item) if is_collection(item) else [] for item in items]
     if not listed or any(len(pair) != 2 for pair in listed):
         raise ValueError(f"pairs must be {_FORMS}; got {pairs!r}.")
 
@@ -187,10 +193,6 @@ def _check_pairs(pairs: Any, groups: Groups) -> Any:
             raise ValueError(f"pairs has {names[a]!r} with {names[b]!r} twice. List it once.")
         found[frozenset((a, b))] = a, b
     return list(found.values())
-
-
-def _is_collection(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
 
 
 def _position(group: Any, positions: dict[str, int]) -> int:

@@ -64,9 +64,10 @@ def feature_importance_permutation(
     check_size("num_rounds", len(groups), num_rounds)
     measurement = Measurement(inputs, len(groups) * num_rounds)
     drops = np.empty((len(groups), num_rounds))
-    for rounds in slices(num_rounds, items_per_chunk(4 * n_rows * len(groups), Share.DONORS)):
-        # With more groups than there is room for, there is one round at a time.
-        for part in slices(len(groups), items_per_chunk(4 * n_rows, Share.DONORS)):
+    order_bytes = np.dtype(np.int32).itemsize * n_rows
+    for rounds in slices(num_rounds, items_per_chunk(order_bytes * len(groups), Share.DONORS)):
+        # If the orders of all groups do not fit in memory, each round is done in parts.
+        for part in slices(len(groups), items_per_chunk(order_bytes, Share.DONORS)):
             donors = np.empty((*drops[part, rounds].shape, n_rows), dtype=np.int32)
             for turn, group in np.ndindex(donors.shape[1::-1]):
                 donors[group, turn] = rng.permutation(n_rows)

@@ -1,7 +1,7 @@
 """Checks of the scalar arguments that the entry points share."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
@@ -15,6 +15,10 @@ _LONGEST_FIGURE = 10**15  # from here on, a count is written as a power of ten
 
 def is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def is_collection(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
 
 
 def check_count(name: str, value: Any, least: int = 1, also: Collection[Any] = ()) -> None:

@@ -31,4 +31,6 @@ def describe(result):
         facts["segment"] = result.by(np.arange(40) % 2)[0].importances_mean
     if result.curves:
         facts["curve"] = result.curves[result.names[0]]
+    if result.surfaces:
+        facts["surface"] = result.surfaces[result.names[0]][2]
     return facts | {"folds": [describe(fold) for fold in result.folds]}

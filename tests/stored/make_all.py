@@ -31,7 +31,7 @@ class BaggedSlopes(RegressorMixin, BaseEstimator):
     bootstrap = True
 
     def fit(self, X, y):
-        self.n_features_in_, self.n_rows_ = X.shape[1], len(X)
+        self.n_rows_, self.n_features_in_ = X.shape
         self.estimators_ = [Slopes().fit(X[rows], y[rows]) for rows in self.estimators_samples_]
         return self
 
@@ -54,7 +54,8 @@ def every_sampler():
 
 
 def every_result(X, y):
-    model, forest = Slopes().fit(X, y), RandomForestRegressor(5, random_state=0).fit(X, y)
+    model = Slopes().fit(X, y)
+    forest = RandomForestRegressor(5, random_state=0).fit(X, y)
 
     def measure(**options):
         return permimp.permutation_importance(model, X, y, **OPTIONS | options)
@@ -79,6 +80,14 @@ def every_result(X, y):
         permimp.segment_importance(model, X, y, np.arange(40) % 2, **OPTIONS)[1],
         permimp.covered_importance(model, X, y, **OPTIONS),
         permimp.feature_dependence(X, estimator=Slopes(), random_state=0)["x0"],
+        measure(groups=np.arange(40) // 2),
+        permimp.permutation_importance(
+            model, X, y > 0, scoring="ndcg@1", groups=np.arange(40) // 2
+        ),
+        permimp.interaction_importance(forest, X, random_state=0),
+        permimp.interaction_importance(forest, X, pairs="rest", random_state=0),
+        permimp.partial_dependence_importance(forest, X, grid_resolution=4),
+        permimp.partial_dependence_importance(forest, X, feature_groups=[[0, 1]]),
     ]
 
 
@@ -94,18 +103,20 @@ def every_selector(X, y, frame):
         fit(BaggedSlopes(), cv="oob", max_features=1),
         fit(Slopes(), cv=2, feature_groups=permimp.correlated_groups),
         fit(FrameSlopes(), frame, cv=2, feature_groups=permimp.prefix_groups, max_features=1),
+        fit(Slopes(), cv=2, always_keep=[2], max_features=1),
         *(fit(Slopes(), cv=2, sampler=sampler) for sampler in every_sampler()),
     ]
 
 
 def every_refitting_selector(X, y):
-    return [
-        permimp.AllRelevantSelector(Slopes(), cv=2, **OPTIONS).fit(X, y),
-        permimp.RecursiveSelector(Slopes(), cv=2, **OPTIONS).fit(X, y),
-        permimp.RecursiveSelector(Slopes(), n_features_to_select=1, refit=False, **OPTIONS).fit(
-            X, y
-        ),
+    selectors = [
+        permimp.AllRelevantSelector(Slopes(), cv=2, **OPTIONS),
+        permimp.RecursiveSelector(Slopes(), cv=2, **OPTIONS),
+        permimp.RecursiveSelector(Slopes(), n_features_to_select=1, refit=False, **OPTIONS),
+        permimp.RecursiveSelector(Slopes(), cv=2, always_keep=[2], min_features=2, **OPTIONS),
+        permimp.AllRelevantSelector(Slopes(), cv=2, always_keep=[2], **OPTIONS),
     ]
+    return [selector.fit(X, y) for selector in selectors]
 
 
 def every_attribution(X, y):
@@ -126,7 +137,7 @@ def main():
     results = [*every_result(X, y), stream.partial_fit(X, y).result_]
     results += [selector.result_ for selector in selectors]
     selectors += every_refitting_selector(X, y)
-    results += selectors[-3].rounds_
+    results += selectors[-1].rounds_
     stored = {
         "attributions": [
             (found, found.values.copy(), found.importance().importances_mean)
