@@ -13,18 +13,18 @@ from permimp._estimators.rounds import Rounds, draw_folds, is_wide
 from permimp._results.importance import ImportanceResult
 from permimp._utils.arrays import Array
 
-_SIZE = 10  # groups on the shortlist
-_LEAST_OPEN = 2 * _SIZE  # with fewer open groups, a round is hardly diluted
-_NARROWING = 5  # each fit on the way to the shortlist has this many times fewer open groups
+_SIZE = 5  # groups on the shortlist
+_LEAST_OPEN = 20  # with fewer open groups, a round is hardly diluted
+_NARROWING = 4  # each fit on the way to the shortlist has this many times fewer open groups
 # The shortlist is chosen on the rows that then test it. With more groups than this to choose
 # from, alpha is lowered in proportion.
-_MOST_AT_ALPHA = 50
+_MOST_AT_ALPHA = 100
 _NOTE = "This round fitted only the kept groups and a shortlist, so the others have importance 0."
 _FAILED = "No shortlist of weak groups was tested, since the model needs the other columns: {}"
 
 
 def needs_shortlist(job: SelectionJob, rounds: Rounds) -> bool:
-    """In a wide table of pure noise, the ten best groups fit y well by chance."""
+    """In a wide table of pure noise, the best few groups fit y well by chance."""
     if len(job.groups) - len(rounds.confirmed) < _LEAST_OPEN:
         return False
     return bool(rounds.confirmed) or not is_wide(job)
