@@ -26,6 +26,7 @@ from permimp import permutation_importance, samplers
 MSE = "neg_mean_squared_error"
 RMSE = "neg_root_mean_squared_error"
 MEDIAN = "neg_median_absolute_error"
+FIRST_SEED = 500_000  # no constant was tuned on the trials from here on
 TRUTH_SEED = 10**6
 N_CHUNKS = 8
 METRICS = {MSE: "Squared error", "r2": "R²", RMSE: "RMSE", "accuracy": "Accuracy"}
@@ -463,7 +464,7 @@ if __name__ == "__main__":
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; by default all")
     parser.add_argument("--trials", type=int, default=2000)
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--seed", type=int, default=0, help="of the first trial")
+    parser.add_argument("--seed", type=int, default=FIRST_SEED, help="of the first trial")
     arguments = parser.parse_args()
     if unknown := set(arguments.tables) - set(TABLES):
         parser.error(f"unknown tables: {', '.join(unknown)}")
