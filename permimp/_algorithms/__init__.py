@@ -87,7 +87,8 @@ def _of_family(request: OutputRequest, name: str) -> Algorithm:
         try:
             return _attempt(build, request)
         except Declined as reason:
-            reasons[candidate] = reason
+            # The traceback leads back to this frame, and that cycle would keep the tables alive.
+            reasons[candidate] = reason.with_traceback(None)
     worth_telling = [reason for reason in reasons.values() if not isinstance(reason, Unknown)]
     raise worth_telling[0] if worth_telling else reasons[name]
 

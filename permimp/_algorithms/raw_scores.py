@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,6 +27,29 @@ _AFFINE_TOLERANCE = 1e-10
 _AFFINE_ROWS = 8  # on which a link is tested
 
 
+@dataclass(frozen=True)
+class OutputLink:
+    """Turns sums into a method's outputs, with the shape and dtype that the model gives."""
+
+    head: Head
+    examples: Outputs  # for each method, an array of no rows
+    grid: float  # the step to which the sums are rounded, or 0
+
+    def __call__(self, method: str, raw: Array) -> Array:
+        example = self.examples[method]
+        if method not in self.head.margins:
+            if self.grid:
+                raw = np.rint(raw / self.grid) * self.grid
+            if example.dtype == np.float32:  # so that probabilities reach 0 and 1 where its own do
+                raw = raw.astype(np.float32)
+        outputs = self.head.links[method](raw).reshape(raw.shape[:-1] + example.shape[1:])
+        return outputs.astype(example.dtype, copy=False) if example.dtype.kind == "f" else outputs
+
+    def of_one_sum(self, method: str, sums: Array) -> Array:
+        """Do the same for a model with one sum, given without a last axis."""
+        return self(method, sums[..., None])
+
+
 class RawScoreAlgorithm(CheckedAlgorithm):
     """Computes raw sums itself and passes them through the model's head.
 
@@ -34,7 +57,8 @@ class RawScoreAlgorithm(CheckedAlgorithm):
     """
 
     hints = Hints(in_threads=True, grain=2**23)
-    _has_gaps = False  # some outputs are left to the model: those that ``_is_gap`` marks
+    # A *gap* is an output that we cannot compute exactly enough, so the model is asked for it.
+    _has_gaps = False
 
     @abstractmethod
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
@@ -120,7 +144,8 @@ class RawScoreAlgorithm(CheckedAlgorithm):
         if finest in self._head.links and finest not in methods:
             methods.append(finest)
         theirs = request.predict([move for probe in samples for move in probe.moves], methods)
-        self._examples = {method: outputs[:0].copy() for method, outputs in theirs.items()}
+        examples = {method: outputs[:0].copy() for method, outputs in theirs.items()}
+        self._link = OutputLink(self._head, examples, self._grid)
         raw = np.concatenate([self._raw_of(probe) for probe in samples])
         for method, outputs in theirs.items():
             ours = np.array(self._link(method, raw))  # a copy, since the link may return ``raw``
@@ -159,17 +184,6 @@ class RawScoreAlgorithm(CheckedAlgorithm):
                 yield method, ~sure | self._is_gap(raw) if self._has_gaps else ~sure
             elif self._has_gaps:
                 yield method, self._is_gap(raw)
-
-    def _link(self, method: str, raw: Array) -> Array:
-        """Turn sums into one method's outputs, with the shape and dtype that the model gives."""
-        example = self._examples[method]
-        if method not in self._head.margins:
-            if self._grid:
-                raw = np.rint(raw / self._grid) * self._grid
-            if example.dtype == np.float32:  # so that probabilities reach 0 and 1 where its own do
-                raw = raw.astype(np.float32)
-        outputs = self._head.links[method](raw).reshape(raw.shape[:-1] + example.shape[1:])
-        return outputs.astype(example.dtype, copy=False) if example.dtype.kind == "f" else outputs
 
     def _outputs(self, raw: Array) -> Outputs:
         outputs = {method: self._link(method, raw) for method in self.request.methods}

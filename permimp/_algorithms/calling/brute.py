@@ -9,6 +9,7 @@ import numpy as np
 from permimp._algorithms.base import Algorithm, OutputRequest, donors_of, tiles
 from permimp._algorithms.block import Block
 from permimp._data import Mixer, Table
+from permimp._models.model import Model
 from permimp._utils.arrays import Array, Outputs
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, items_per_chunk
@@ -30,7 +31,7 @@ class Brute(Algorithm):
     def __init__(self, request: OutputRequest) -> None:
         super().__init__(request)
         self._calls: dict[str, Callable[[Any, Array], Array]] = {
-            method: partial(self._call, method) for method in request.methods
+            method: partial(_call_method, request.model, method) for method in request.methods
         }
         self._calls |= request.opaque
         self._reuses_input = True
@@ -45,9 +46,6 @@ class Brute(Algorithm):
 
     def with_extra_donors(self, extra: Table) -> Self:
         return self._copy_with_rows(extra)
-
-    def _call(self, method: str, X: Any, rows: Array) -> Array:
-        return self.request.model.call(method, X)
 
     def baseline(self, rows: Array) -> Outputs:
         outputs = self._trials([np.arange(0)], rows, rows[None, None])
@@ -130,6 +128,11 @@ class Brute(Algorithm):
             )
         except Exception:  # the model takes the whole table, but not a part of it
             return False
+
+
+def _call_method(model: Model, method: str, X: Any, rows: Array) -> Array:
+    """Take the same arguments as a scorer that calls the model itself."""
+    return model.call(method, X)
 
 
 def _same(ours: Array, theirs: Array, among: Array | None = None) -> bool:

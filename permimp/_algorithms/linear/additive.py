@@ -70,15 +70,13 @@ class Linear(RawScoreAlgorithm):
     def _as_one_sum(self) -> Additive | None:
         """Describe a model with one sum, which some tallies can score from its terms alone."""
         plain = self._head.links["predict"] is heads.identity
-        # If the outputs are the sums, a huge term rules the loss, and the lost digits do not count.
+        # Taking out a huge term loses digits. That is harmless only if the outputs are the sums
+        # themselves, because the loss is then huge too.
         if self._raw.shape[1] > 1 or (self._has_gaps and not plain):
             return None
         # The step lies just above 0, so that rounding cannot lift a 0 over it.
         step = min(self._boundary_tolerance, _LARGEST_STEP) if self._head.margins else None
-        return Additive(sums=self._raw[:, 0], link=self._link_of_one_sum, plain=plain, step=step)
-
-    def _link_of_one_sum(self, method: str, sums: Array) -> Array:
-        return self._link(method, sums[..., None])
+        return Additive(sums=self._raw[:, 0], link=self._link.of_one_sum, plain=plain, step=step)
 
     def _is_gap(self, raw: Array) -> Array:
         """Also mark the rows whose sums are huge for every class.

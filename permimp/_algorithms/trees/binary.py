@@ -28,41 +28,43 @@ WORD = 4  # the bytes of a pointer or a length in a FlatBuffer
 
 def load_ubjson(data: bytes) -> Any:
     """Parse Universal Binary JSON whose arrays have counts. Typed arrays become NumPy arrays."""
+    return _value(data, 0)[0]
 
-    # Both functions take a position, and return what is there and the position after it.
-    def number(at: int) -> tuple[Any, int]:
-        form = _NUMBERS[data[at]]
-        return form.unpack_from(data, at + 1)[0], at + 1 + form.size
 
-    def value(at: int) -> tuple[Any, int]:
-        marker = data[at]
-        at += 1
-        if marker == _ARRAY and data[at] == _TYPED:  # then come the type, "#" and the count
-            dtype = _DTYPES[data[at + 1]]
-            size, at = number(at + 3)
-            return np.frombuffer(data, dtype, size, at), at + size * dtype.itemsize
-        if marker == _ARRAY and data[at] == _COUNTED:
-            size, at = number(at + 1)
-            items = []
-            for _ in range(size):
-                item, at = value(at)
-                items.append(item)
-            return items, at
-        if marker == _OBJECT:
-            fields = {}
-            while data[at] != _END_OBJECT:
-                size, start = number(at)
-                name = data[start : start + size].decode()
-                fields[name], at = value(start + size)
-            return fields, at + 1
-        if marker == _STRING:
-            size, at = number(at)
-            return data[at : at + size].decode(), at + size
-        if marker in _CONSTANTS:
-            return _CONSTANTS[marker], at
-        return number(at - 1)
+def _number(data: bytes, at: int) -> tuple[Any, int]:
+    """Return the number at a position, and the position after it."""
+    form = _NUMBERS[data[at]]
+    return form.unpack_from(data, at + 1)[0], at + 1 + form.size
 
-    return value(0)[0]
+
+def _value(data: bytes, at: int) -> tuple[Any, int]:
+    """Return the value at a position, and the position after it."""
+    marker = data[at]
+    at += 1
+    if marker == _ARRAY and data[at] == _TYPED:  # then come the type, "#" and the count
+        dtype = _DTYPES[data[at + 1]]
+        size, at = _number(data, at + 3)
+        return np.frombuffer(data, dtype, size, at), at + size * dtype.itemsize
+    if marker == _ARRAY and data[at] == _COUNTED:
+        size, at = _number(data, at + 1)
+        items = []
+        for _ in range(size):
+            item, at = _value(data, at)
+            items.append(item)
+        return items, at
+    if marker == _OBJECT:
+        fields = {}
+        while data[at] != _END_OBJECT:
+            size, start = _number(data, at)
+            name = data[start : start + size].decode()
+            fields[name], at = _value(data, start + size)
+        return fields, at + 1
+    if marker == _STRING:
+        size, at = _number(data, at)
+        return data[at : at + size].decode(), at + size
+    if marker in _CONSTANTS:
+        return _CONSTANTS[marker], at
+    return _number(data, at - 1)
 
 
 class FlatTable:
