@@ -51,7 +51,8 @@ class CheckedAlgorithm(Algorithm):
             self._decline_order()
 
     def _decline_order(self) -> None:
-        if self.request.table.n_rows <= FEW_ROWS:  # then the model orders all that nearly ties
+        """Decline, since a rank metric would see the model's rounding and we cannot copy that."""
+        if self.request.table.n_rows <= FEW_ROWS:  # ``near_ties.py`` asks the model about such rows
             return
         reason = "the order of the model's outputs rests on its own rounding"
         if not self.request.insisted:

@@ -82,9 +82,10 @@ class NearTies(Algorithm):
         """Name the methods whose ties could move a rank metric on these rows."""
         if len(rows) <= FEW_ROWS:
             return self._score_methods
-        if self.hints.same_in_any_batch:  # then the check of the order has covered large ties
+        # If equal rows get equal bits, they tie for the model just as they do for us.
+        if self.hints.same_in_any_batch:
             return []
-        least = _LEAST_EFFECT * len(rows) ** 2
+        least = _LEAST_EFFECT * len(rows) ** 2  # a tie of fewer rows does not matter
         if least >= len(rows):
             return []
         return [method for method in self._score_methods if self._largest_tie(method, rows) > least]
@@ -160,7 +161,7 @@ class NearTies(Algorithm):
     def _call(self, method: str, moves: list[Move]) -> Array:
         return self.request.model.call(method, self.request.table.mix(moves))
 
-    # What follows never leads to a rank metric, so the other algorithm does it alone.
+    # No rank metric uses the methods below, so they go straight to the inner algorithm.
 
     def donor_codes(self, columns: Array) -> Array:
         return self._inner.donor_codes(columns)

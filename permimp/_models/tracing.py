@@ -95,7 +95,8 @@ def _trace_columns(step: Any, sources: Array, unknown_steps: list[Any]) -> Array
 
 
 def _inputs_of_outputs(step: Any, n_inputs: int) -> Array | None:
-    kind, inputs = kind_of(step), np.arange(n_inputs)
+    kind = kind_of(step)
+    inputs = np.arange(n_inputs)
     if kind in _ONE_TO_ONE or (isinstance(step, str) and step == "passthrough"):
         return inputs
     if kind == "sklearn.FunctionTransformer":

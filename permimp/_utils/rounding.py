@@ -7,7 +7,7 @@ from permimp._utils.arrays import Array, slices
 LAST_BITS = 16  # rounding errors, by which one sum may differ when it is added in another order
 
 _FLOAT32_NOISE = 1e-4  # of the spread of the outputs
-_OUTLIER_RATIO = 256  # a size that is so many times the usual one sets no tolerance
+_OUTLIER_RATIO = 256  # a tolerance follows the largest size, up to so many times the usual one
 _ROWS_AT_ONCE = 2**16  # since a comparison makes several copies
 
 
@@ -48,7 +48,8 @@ def noise_of(outputs: Array) -> float:
 def _spread_of(outputs: Array) -> float:
     """Return how far the outputs lie from their middle, without being led by a few huge ones.
 
-    Copies of one row may differ by rounding, which must not pass for the usual distance.
+    Equal distances count once. Otherwise, if most rows were copies of one row, the usual distance
+    would be only their rounding error.
     """
     finite = np.where(np.isfinite(outputs), outputs, 0).reshape(len(outputs), -1)
     distances = np.unique(np.abs(finite - np.median(finite, axis=0)).max(axis=1))

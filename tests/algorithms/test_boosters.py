@@ -26,7 +26,8 @@ def assert_reads(model, X, groups=None, tolerance=1e-5):
     """Compare every output with the model's. Return the largest change that each group makes."""
     table = as_table(X)
     request = OutputRequest(Model(model), table, ["predict"])
-    trees, rows = choose(request, "trees"), np.arange(table.n_rows)
+    trees = choose(request, "trees")
+    rows = np.arange(table.n_rows)
     groups = [np.array(group) for group in groups or np.arange(table.n_columns)[:, None]]
     donors = np.array([np.random.RandomState(seed).permutation(rows) for seed in range(5)])
     own = trees.unshuffled["predict"]
@@ -43,7 +44,9 @@ def assert_reads(model, X, groups=None, tolerance=1e-5):
 @pytest.fixture(scope="module")
 def shops():
     rng = np.random.RandomState(0)
-    shop, floor, size = rng.randint(0, 40, 600), rng.choice([3, 5, 9], 600), rng.randn(600)
+    shop = rng.randint(0, 40, 600)
+    floor = rng.choice([3, 5, 9], 600)
+    size = rng.randn(600)
     X = pd.DataFrame(
         {
             "shop size": size,
@@ -206,7 +209,8 @@ def test_any_number_of_levels(seed, n_levels, light, n_repeats):
 
 @pytest.mark.parametrize("place", [0, 2, 3])
 def test_the_rankers_column_of_queries_is_no_feature(shops, place):
-    X, y = shops[0].copy(), (shops[1] > 0).astype(int)
+    X = shops[0].copy()
+    y = (shops[1] > 0).astype(int)
     X.insert(place, "qid", np.arange(len(X)) // 20)
     model = xgboost.XGBRanker(n_estimators=5, enable_categorical=True, n_jobs=1).fit(X, y)
     assert ((assert_reads(model, X) > 0) == (X.columns != "qid")).all()

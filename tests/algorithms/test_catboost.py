@@ -124,7 +124,9 @@ def test_levels_of_every_length_get_catboosts_hash(tmp_path):
 
 def test_combinations_of_levels_numbers_and_one_hot_splits(model, data):
     rules = {tuple(part.rule for part in found.parts) for found in combinations_of(model, data[0])}
-    level, above, equal = statistics.LEVEL, statistics.ABOVE, statistics.EQUAL
+    level = statistics.LEVEL
+    above = statistics.ABOVE
+    equal = statistics.EQUAL
     assert rules >= {(level,), (level, level), (level, above), (level, equal)}
     assert_reads(model, data[0])
 

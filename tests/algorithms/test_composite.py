@@ -36,7 +36,8 @@ FOREST = ensemble.RandomForestClassifier(4, min_samples_leaf=3, random_state=0)
 BOOSTING = ensemble.GradientBoostingRegressor(n_estimators=5, learning_rate=0.5, random_state=0)
 SCALED = make_pipeline(StandardScaler(), LogisticRegression())
 VOTERS = [("forest", FOREST), ("scaled", SCALED), ("none", "drop")]
-BOTH, CLASSES = "composite(trees, pipeline+linear)", ("binary", "multiclass")
+BOTH = "composite(trees, pipeline+linear)"
+CLASSES = ("binary", "multiclass")
 SEARCH = GridSearchCV(CalibratedClassifierCV(FOREST, cv=2), {"ensemble": [True]}, cv=2)
 
 CASES = [
@@ -140,7 +141,8 @@ def test_contract(model, tasks, expected, data):
     task = data.draw(st.sampled_from(tasks))
     X, y = make_data(task, n=150, seed=data.draw(st.integers(0, 99)))
     X[:, 3] = X[:, 1] > 0.3
-    model, options = fit(model, X[:110], y[:110]), draw_options(data, 40)
+    model = fit(model, X[:110], y[:110])
+    options = draw_options(data, 40)
     scoring = ["r2", "neg_mean_absolute_error"]
     if is_classifier(model):
         probable = task != "multilabel" and hasattr(model, "predict_proba")
@@ -163,7 +165,8 @@ def test_contract(model, tasks, expected, data):
 def test_the_default_score_is_that_of_scikit_learn_with_intervals(model, tasks, expected):
     X, y = make_data(tasks[-1], n=150)
     X[:, 2] = np.where(np.arange(150) < 90, X[:, 2], 1)
-    model, options = fit(model, X[:90], y[:90]), {"n_repeats": 2, "random_state": 0}
+    model = fit(model, X[:90], y[:90])
+    options = {"n_repeats": 2, "random_state": 0}
     result = permutation_importance(model, X[90:], y[90:], **options)
     assert result.algorithm == expected
     assert_same(result, inspection.permutation_importance(model, X[90:], y[90:], **options))
@@ -173,7 +176,8 @@ def test_the_default_score_is_that_of_scikit_learn_with_intervals(model, tasks, 
 
 def test_strings_and_labels_through_a_calibrated_pipeline(frame):
     X, y = make_data("multiclass", n=200)
-    X, y = frame(named(X) | {"kind": np.where(X[:, 0] > 0, "up", "down")}), np.array([*"xyz"])[y]
+    X = frame(named(X) | {"kind": np.where(X[:, 0] > 0, "up", "down")})
+    y = np.array([*"xyz"])[y]
     columns = make_column_transformer((OneHotEncoder(), ["kind"]), ("passthrough", ["c0", "c1"]))
     model = CalibratedClassifierCV(make_pipeline(columns, FOREST), cv=2).fit(X, y)
     scoring = ["accuracy", "neg_log_loss", "roc_auc_ovr"]
@@ -226,7 +230,8 @@ def test_a_subclass_or_a_changed_layout_falls_back_with_a_note():
 def test_a_member_that_is_misread_in_one_row_is_noticed():
     X, y = make_data(n=500)
     model = ensemble.VotingRegressor([("a", BOOSTING), ("b", Ridge())]).fit(X, y)
-    marked, usual = np.sort(X[:, 0])[251], model.estimators_[1].predict
+    marked = np.sort(X[:, 0])[251]
+    usual = model.estimators_[1].predict
     model.estimators_[1].predict = lambda X: usual(X) + 9 * (X[:, 0] == marked)
     result = assert_like_brute(model, X, y, "auto", expect="batched")
     assert "differ from the model's own" in result.notes[0]
@@ -264,11 +269,13 @@ def test_the_memory_bound():
 @pytest.mark.parametrize("name", ["group_only", "multipass", "shapley", "partial_dependence"])
 def test_the_other_methods(name):
     X, y = make_data("binary", n=60)
-    model, method = (
-        CalibratedClassifierCV(FOREST, cv=2).fit(X, y),
-        getattr(permimp, f"{name}_importance"),
-    )
+    model = CalibratedClassifierCV(FOREST, cv=2).fit(X, y)
+    method = getattr(permimp, f"{name}_importance")
     options = {} if name == "partial_dependence" else {"scoring": "neg_log_loss", "random_state": 0}
-    result, hidden = method(model, X, y, **options), lambda X: model.predict_proba(X)
+    result = method(model, X, y, **options)
+
+    def hidden(X):
+        return model.predict_proba(X)
+
     assert result.algorithm == "composite(trees)"
     assert_same(result, method(hidden, X, y, **options))

@@ -70,7 +70,8 @@ NEIGHBORS = {
     "p": one_of(1, 2),
     "algorithm": one_of("auto", "brute"),
 }
-CLASSES, NUMBERS = ("binary", "multiclass"), ("regression", "multioutput")
+CLASSES = ("binary", "multiclass")
+NUMBERS = ("regression", "multioutput")
 
 # algorithm, model, its settings, its tasks, and what else X may be
 CASES = [
@@ -176,7 +177,8 @@ CASES = [
 
 def draw_data(data, task, extras):
     X, y = make_data(task, n=130, seed=data.draw(st.integers(0, 99)))
-    X[:, 2], X[:, 3] = np.abs(2 * X[:, 0]).round(), X[:, 1] > 0.3
+    X[:, 2] = np.abs(2 * X[:, 0]).round()
+    X[:, 3] = X[:, 1] > 0.3
     if "counts" in extras:
         X = (2 * X + 6).clip(0).round()
     form = data.draw(one_of("plain", "float32", *extras.split()))
@@ -203,7 +205,8 @@ def test_contract(algorithm, kind, settings, tasks, extras, data):
     task = data.draw(one_of(*tasks))
     X, y, form = draw_data(data, task, extras)
     model = kind(**data.draw(st.fixed_dictionaries(settings))).fit(X[:90], y[:90])
-    options, scoring = draw_options(data, 40), {"r2": "r2", "mae": "neg_mean_absolute_error"}
+    options = draw_options(data, 40)
+    scoring = {"r2": "r2", "mae": "neg_mean_absolute_error"}
     if is_classifier(model):
         scoring = {"accuracy": "accuracy"}
         if task != "multilabel" and hasattr(model, "predict_proba"):
@@ -300,7 +303,8 @@ def test_exact_is_the_mean_over_all_pairs(algorithm):
     model = {"linear": linear_model.Ridge(), "kernel": svm.SVR()}.get(
         algorithm, ensemble.RandomForestRegressor(5, random_state=0)
     ).fit(X, y)
-    weights, expected = X[:, 2] ** 2, []
+    weights = X[:, 2] ** 2
+    expected = []
     for columns in ([0], [1], [1, 4]):
         pairs = np.repeat(X, 25, axis=0)
         pairs[:, columns] = np.tile(X[:, columns], (25, 1))
@@ -337,7 +341,8 @@ def test_rank_metrics_see_ties(algorithm, model):
 
 def test_tied_fractional_votes_go_to_the_model():
     rng = np.random.RandomState(0)
-    X, y = rng.randint(0, 3, (600, 4)), rng.randint(0, 3, 600)
+    X = rng.randint(0, 3, (600, 4))
+    y = rng.randint(0, 3, 600)
     model = ensemble.RandomForestClassifier(2, min_samples_leaf=2, random_state=0).fit(
         X[:60], y[:60]
     )
@@ -350,7 +355,9 @@ def test_tied_fractional_votes_go_to_the_model():
 def test_values_closer_than_float32_and_infinities():
     X, y = make_data()
     X[:, 0] = 1e9 + X[:, 0]
-    X[::9, 1], X[1::9, 1], X[2::9, 1] = np.inf, -np.inf, np.nan
+    X[::9, 1] = np.inf
+    X[1::9, 1] = -np.inf
+    X[2::9, 1] = np.nan
     model = ensemble.HistGradientBoostingRegressor(max_iter=10, min_samples_leaf=2).fit(X, y)
     assert assert_like_brute(model, X, y, "trees").importances_mean[0] > 0.1
 
@@ -397,7 +404,8 @@ def test_one_extreme_value_sets_no_tolerance_for_the_other_rows(model, code, row
 @pytest.mark.parametrize("model", [svm.SVR(gamma=0.2), tree.DecisionTreeRegressor(random_state=0)])
 def test_one_extreme_training_row_does_not_blur_the_others(model):
     X, y = make_data(n=300)
-    X[200, 2], y[200] = 1e9, 1e20
+    X[200, 2] = 1e9
+    y[200] = 1e20
     model.fit(X[150:], y[150:])
     options = {"scoring": "neg_median_absolute_error", "n_repeats": 2, "random_state": 0}
     expected = permutation_importance(model, X[:150], y[:150], algorithm="brute", **options)
@@ -418,7 +426,8 @@ def test_batched_keeps_small_changes_beside_one_huge_output():
 
 def test_scores_that_crowd_around_the_intercept_keep_their_order():
     X, y = load_wine(return_X_y=True)
-    model, options = svm.SVC(gamma=0.01).fit(X[::2], y[::2] == 1), {"scoring": "roc_auc"}
+    model = svm.SVC(gamma=0.01).fit(X[::2], y[::2] == 1)
+    options = {"scoring": "roc_auc"}
     result = permutation_importance(model, X[1::2], y[1::2] == 1, random_state=0, **options)
     options |= {"algorithm": "brute", "random_state": 0}
     assert_same(result, permutation_importance(model, X[1::2], y[1::2] == 1, **options))
@@ -434,7 +443,8 @@ def test_many_rows_and_columns_cross_every_block_boundary():
 def test_the_compiled_path_for_large_linear_jobs(scoring):
     X, y = make_data(n=3000, p=43)  # the kernel takes 8 columns at a time, so 3 are left over
     X[:, 7] = 3
-    model, options = linear_model.Ridge().fit(X, y), {"scoring": scoring, "n_repeats": 85}
+    model = linear_model.Ridge().fit(X, y)
+    options = {"scoring": scoring, "n_repeats": 85}
     result = assert_like_brute(model, X, y, "linear", sample_weight=X[:, 1] ** 2, **options)
     assert not result.importances[7].any()
 
@@ -449,7 +459,8 @@ def test_the_compiled_path_for_large_linear_jobs(scoring):
 )
 def test_large_exact_jobs_on_linear_models_skip_the_pairs(model, task, scoring):
     X, y = make_data(task, n=1500)
-    X[:, 1], X[:, 3] = X[:, 1].round(), 1
+    X[:, 1] = X[:, 1].round()
+    X[:, 3] = 1
     model.fit(X, y)
     X[:9, 0] *= 3  # far enough for the probabilities to be clipped
     options = {"scoring": scoring, "n_repeats": "exact"}
@@ -461,7 +472,8 @@ def test_large_exact_jobs_on_linear_models_skip_the_pairs(model, task, scoring):
 
 
 def test_batched_predicts_each_changed_row_once():
-    X, sizes = sparse.random(200, 30, 0.02, "csr", random_state=0, data_rvs=np.ones), []
+    X = sparse.random(200, 30, 0.02, "csr", random_state=0, data_rvs=np.ones)
+    sizes = []
 
     def model(X):
         assert sparse.issparse(X)

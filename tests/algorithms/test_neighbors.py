@@ -31,7 +31,8 @@ def test_few_training_rows(n_stored):
 def test_a_huge_value_and_a_group_of_most_columns():
     X, y = make_data(n=400, p=20)
     model = KNeighborsRegressor().fit(X[:200], y[:200])
-    X[207, 0], groups = 1e9, [0, 1, range(4), range(15)]
+    X[207, 0] = 1e9
+    groups = [0, 1, range(4), range(15)]
     assert_like_brute(model, X[200:], y[200:], "neighbors", feature_groups=groups)
 
 

@@ -28,7 +28,8 @@ OPTIONS = {"n_repeats": 3, "random_state": 0}
 def test_a_misreading_of_one_ordinary_row_is_caught(model, piped):
     X, y = make_data(n=1000)
     model = (make_pipeline(StandardScaler(), clone(model)) if piped else clone(model)).fit(X, y)
-    marked, usual = np.sort(X[:, 0])[501], model.predict
+    marked = np.sort(X[:, 0])[501]
+    usual = model.predict
     model.predict = lambda X: usual(X) + 50 * (X[:, 0] == marked)
     result = permutation_importance(model, X, y, scoring="r2", **OPTIONS)
     assert result.algorithm == "batched"
@@ -39,7 +40,8 @@ def test_a_misreading_of_one_ordinary_row_is_caught(model, piped):
 
 def test_a_misreading_of_an_extreme_value_in_another_row_is_caught():
     X, y = make_data(n=1000)
-    model, top = Ridge().fit(X, y), X[X[:, 2].argmax()].copy()
+    model = Ridge().fit(X, y)
+    top = X[X[:, 2].argmax()].copy()
     usual = model.predict
     model.predict = lambda X: usual(X) + 50 * ((X[:, 2] == top[2]) & (X[:, 1] != top[1]))
     assert (
@@ -142,7 +144,8 @@ def test_an_svc_with_very_many_classes_is_called_instead():
 def test_odd_values_in_under_one_percent_of_the_rows(model, takes_gaps, data):
     X, y = make_data("binary" if is_classifier(model) else "regression", n=700)
     model.fit(X[:200], y[:200])
-    X, y = X[200:], y[200:]
+    X = X[200:]
+    y = y[200:]
     odd = [0.0, -0.0, 1e-300, 999999999, -1e20, 1e20, 2.0**24 + 1] + [np.nan] * takes_gaps
     places = st.tuples(st.integers(0, 499), st.integers(0, 4), st.sampled_from(odd))
     for row, column, value in data.draw(st.lists(places, min_size=1, max_size=4)):

@@ -26,7 +26,8 @@ def explain(model, X, groups, rows, donors, coalitions=()):
 
 
 def by_definition(function, X, groups, rows, donors):
-    n, worth = len(groups), {}
+    n = len(groups)
+    worth = {}
     for coalition in product([0, 1], repeat=n):
         mixed = np.repeat(X[rows], len(donors), axis=0)
         for group, inside in zip(groups, coalition, strict=True):
@@ -153,7 +154,8 @@ def deep():
 
 
 def test_rows_sum_up_and_do_not_depend_on_each_other(deep):
-    (model, X), groups = deep, np.arange(40)[:, None]
+    (model, X) = deep
+    groups = np.arange(40)[:, None]
     found = explain(model, X, groups, range(700), range(150))
     outputs = 2 * model.predict(X)
     assert_allclose(found.sum(axis=(1, 2)), outputs - outputs[:150].mean(), atol=1e-10)
@@ -163,7 +165,8 @@ def test_rows_sum_up_and_do_not_depend_on_each_other(deep):
 
 def test_against_shap(deep):
     shap = pytest.importorskip("shap")
-    model, X = deep[0], deep[1].astype(np.float32)
+    model = deep[0]
+    X = deep[1].astype(np.float32)
     explainer = shap.TreeExplainer(model, X[:60], feature_perturbation="interventional")
     found = explain(model, X, np.arange(40)[:, None], range(100, 120), range(60))
     assert_allclose(found[..., 0] / 2, explainer.shap_values(X[100:120]), atol=1e-6)

@@ -9,9 +9,11 @@ from numpy.testing import assert_array_equal
 from sklearn import config_context, ensemble
 from sklearn.tree import DecisionTreeRegressor
 
+from permimp._algorithms.heads import regression_head
 from permimp._algorithms.trees import READERS
 from permimp._algorithms.trees.compiled import Walker
-from permimp._algorithms.trees.format import LEAF, SMALL_TREE, pack
+from permimp._algorithms.trees.format import LEAF, SMALL_TREE, Ensemble, link, pack_values
+from permimp._algorithms.trees.plan import make_plan
 from permimp._algorithms.trees.walkers import walker_for
 from permimp._data import as_table
 from permimp._models.kinds import kind_of
@@ -27,11 +29,13 @@ JOBS = st.fixed_dictionaries(
 
 
 def packed(model, X):
-    return pack(READERS[kind_of(model)](model, as_table(X)))
+    read = READERS[kind_of(model)](model, as_table(X))
+    return pack_values(link(read), read.values)
 
 
 def plain_sums(trees, values):
-    splits, rows = trees.splits.reshape(-1, 4), np.arange(values.shape[1])
+    splits = trees.splits.reshape(-1, 4)
+    rows = np.arange(values.shape[1])
     sums = np.repeat(trees.base[:, None], len(rows), axis=1)
     for root, first in zip(trees.roots, trees.first_sum, strict=True):
         links = np.full(len(rows), root)
@@ -46,7 +50,8 @@ def plain_sums(trees, values):
 
 def assert_walks(trees, shape, owner, n_rows, n_repeats, shared):
     assert trees.shape == shape
-    rng, values = np.random.RandomState(0), trees.values
+    rng = np.random.RandomState(0)
+    values = trees.values
     owner = np.array([0, *owner[1:]], dtype=np.uint32)  # 4 is no group
     rows = rng.randint(0, values.shape[1], n_rows).astype(np.int32)
     donors = rng.randint(0, values.shape[1], (1 if shared else 4, n_repeats, n_rows), np.int32)
@@ -59,7 +64,8 @@ def assert_walks(trees, shape, owner, n_rows, n_repeats, shared):
         )
         expected[:, g, r] = plain_sums(trees, mixed)
     for walker in (Walker(trees), walker_for(trees)):
-        own, sums = np.repeat(trees.base[:, None], raw.shape[1], axis=1), np.empty_like(expected)
+        own = np.repeat(trees.base[:, None], raw.shape[1], axis=1)
+        sums = np.empty_like(expected)
         for span in (slice(0, 70), slice(70, raw.shape[1])):
             walker.add_own_leaves(values, own, span)
         assert_array_equal(own, raw)
@@ -107,7 +113,8 @@ def test_symmetric_trees(job, depth, loss):
 @pytest.mark.parametrize("n_leaves", [SMALL_TREE // 2, SMALL_TREE // 2 + 1])
 def test_a_chain_at_the_limit_of_small_trees(n_leaves):
     # Every column is split once near the top and once near the bottom.
-    y, X = 1.08 ** np.arange(n_leaves), np.zeros((n_leaves, 64))
+    y = 1.08 ** np.arange(n_leaves)
+    X = np.zeros((n_leaves, 64))
     X[np.arange(1, n_leaves), np.arange(1, n_leaves) % 64] = 1 + (np.arange(1, n_leaves) > 64)
     model = DecisionTreeRegressor(random_state=0).fit(X, y)
     assert model.get_depth() > 64
@@ -128,3 +135,24 @@ def test_a_block_that_does_not_fit_in_memory():
     model = ensemble.GradientBoostingRegressor(n_estimators=3).fit(X, y)
     with config_context(working_memory=0.05):
         assert_walks(packed(model, X), "shallow", [0, 1, 2, 3, 4], 100, 3, True)
+
+
+def test_the_plan_of_the_tree_that_the_docstrings_explain():
+    tree = Ensemble(
+        values=np.array([[50, 12]], dtype=np.float32),  # age and pay
+        sizes=np.array([7]),
+        column=np.array([0, 0, 1, 0, 0, 0, 0]),
+        threshold=np.array([40.0, 0, 9, 30, 0, 0, 0]),
+        left=np.array([2, -1, 4, 6, -1, -1, -1]),
+        right=np.array([1, -1, 3, 5, -1, -1, -1]),
+        missing_left=np.zeros(7, dtype=bool),
+        leaf=np.array([[1.0], [4], [5], [6]]),
+        base=np.zeros(1),
+        head=regression_head(),
+    )
+    owner = np.array([0, 1], dtype=np.uint32)
+    plan = make_plan(pack_values(link(tree), tree.values), owner, n_groups=2)
+    assert plan.choices.tolist() == [[3, 6, 5], [2, 4, 256], [0, 257, 1], [2, 4, 3]]
+    assert plan.amounts[0, [1, 4, 5, 6]].tolist() == [1, 4, 5, 6]
+    assert plan.nodes[0]["left_line"] == 259
+    assert plan.nodes[0]["right_line"] == 1

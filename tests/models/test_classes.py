@@ -25,7 +25,8 @@ def by_stream(model, X, y):
 @pytest.mark.parametrize("absent", [0, 1, 2])
 @pytest.mark.parametrize("labels", [[0, 1, 2], [1, 2, 3], [-1, 0, 1], ["a", "b", "c"]])
 def test_a_function_on_rows_that_lack_a_class(measure, absent, labels):
-    y, kept = np.array(labels)[Y_IRIS], absent != Y_IRIS
+    y = np.array(labels)[Y_IRIS]
+    kept = absent != Y_IRIS
     model = LogisticRegression(max_iter=500).fit(X_IRIS, y)
     expected = measure(model, X_IRIS[kept], y[kept])
     assert_same(measure(model.predict_proba, X_IRIS[kept], y[kept]), expected)
@@ -86,6 +87,7 @@ class Tagged(ClassifierMixin, Untagged):
 )
 def test_home_made_classifiers(model, scoring, labels):
     X, y = make_data("binary")
-    y, options = np.array(labels)[y], {"scoring": scoring, "random_state": 0}
+    y = np.array(labels)[y]
+    options = {"scoring": scoring, "random_state": 0}
     result = permutation_importance(model.fit(X, y), X, y, **options)
     assert_same(result, permutation_importance(model.inner_, X, y, **options))

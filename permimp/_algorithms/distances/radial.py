@@ -65,7 +65,10 @@ class Radial(RawScoreAlgorithm):
         self._adopt(machine.head, raw, tolerance, snap=True)
 
     def _points(self, table: Table) -> Array:
-        """Centre and scale the rows like the vectors, and bring far values nearer."""
+        """Centre and scale the rows like the vectors.
+
+        Values far from all vectors are clipped. Their kernel is still 0, and no square is huge.
+        """
         points = dense(finite_numbers(table)) - self._centre
         points *= self._scale
         low = self._vectors.min(axis=0) - _OUT_OF_REACH

@@ -15,7 +15,13 @@ from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._algorithms.trees import catboost, lightgbm, members, scikit, survival, xgboost
 from permimp._algorithms.trees.compile_cost import check_compiler
 from permimp._algorithms.trees.format import NARROW_LEAF, Ensemble, link, pack_values
-from permimp._algorithms.trees.walkers import FEWEST_ROWS, disjoint_layers, rows_per_call, walker_for
+from permimp._algorithms.trees.walkers import (
+    FEWEST_ROWS,
+    disjoint_layers,
+    owners,
+    rows_per_call,
+    walker_for,
+)
 from permimp._data import Table, combine_codes
 from permimp._models.kinds import prediction_kind
 from permimp._utils.arrays import LANES, Array, slices
@@ -99,13 +105,6 @@ class Trees(RawScoreAlgorithm):
         """Find some columns of X among those of the trees."""
         return columns if self._place is None else self._place[columns]
 
-    def _owners(self, groups: Sequence[Array]) -> Array:
-        """Give each of the trees' columns its group, or the number of groups if it has none."""
-        owner = np.full(len(self._trees.values), len(groups), dtype=np.uint32)
-        columns = np.concatenate([*groups, []]).astype(int)
-        owner[columns] = np.repeat(np.arange(len(groups)), [*map(len, groups)])
-        return owner
-
     def _sums(self, values: Array, n_threads: int = 1) -> Array:
         """Walk each row of ``values`` (columns × rows), and return sums × rows."""
         n_rows = values.shape[1]
@@ -154,7 +153,8 @@ class Trees(RawScoreAlgorithm):
         sums = np.empty((len(raw), len(layer), *donors.shape[1:]))
         rows = rows.astype(np.int32)
         donors = donors.astype(np.int32, order="C")
-        self._walker.sweep(self._owners(layer), rows, donors, raw, sums)
+        owner = owners(layer, len(self._trees.values))
+        self._walker.sweep(owner, rows, donors, raw, sums)
         return sums
 
     @cached_property
@@ -214,13 +214,9 @@ class Trees(RawScoreAlgorithm):
         """
         from permimp._algorithms.trees.shapley import shapley_values
 
-        owner = self._owners([self._columns(np.asarray(group, dtype=int)) for group in groups])
-        teams = None
-        if any(len(coalition) > 1 for coalition in coalitions):
-            teams = np.empty(len(groups), dtype=np.int64)
-            for team, coalition in enumerate(coalitions):
-                teams[coalition] = team
-        return shapley_values(self._trees, owner, len(groups), teams, rows, donors)
+        columns = [self._columns(np.asarray(group, dtype=int)) for group in groups]
+        owner = owners(columns, len(self._trees.values))
+        return shapley_values(self._trees, owner, len(groups), coalitions, rows, donors)
 
 
 def _check_leaf_memory(request: OutputRequest) -> None:

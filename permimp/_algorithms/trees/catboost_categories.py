@@ -11,7 +11,7 @@ A model can have thousands of statistics, so they are never held for all the row
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from permimp._algorithms.trees.catboost import SavedModel, read_trees
 from permimp._algorithms.trees.catboost_statistics import Features
 from permimp._algorithms.trees.compile_cost import check_compiler
 from permimp._algorithms.trees.format import link, pack_values
-from permimp._algorithms.trees.walkers import FEWEST_ROWS
+from permimp._algorithms.trees.walkers import FEWEST_ROWS, disjoint_layers, owners
 from permimp._data import Table, combine_codes, factorize
 from permimp._utils.arrays import LANES, Array, slices
 from permimp._utils.memory import Share, items_per_chunk
@@ -71,9 +71,8 @@ class CategoryTrees(RawScoreAlgorithm):
         self._walker = SymmetricWalker(self._trees) if ensemble.symmetric else Walker(self._trees)
         self._adopt(ensemble.head, self._own_sums(), self._trees.boundary_tolerance, odd_rows=[])
 
-    def with_extra_donors(self, extra: Table) -> "CategoryTrees":
-        longer = copy(self)
-        longer.request = replace(self.request, table=self.request.table.append(extra))
+    def with_extra_donors(self, extra: Table) -> Self:
+        longer = self._copy_with_rows(extra)
         longer._inputs = np.hstack([self._inputs, self._features.read_inputs(extra)])
         return longer
 
@@ -142,7 +141,8 @@ class CategoryTrees(RawScoreAlgorithm):
 
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         changes = [self._change(group) for group in groups]
-        layers = list(self._layers(changes))
+        changed_columns = [change.columns for change in changes]
+        layers = list(disjoint_layers(changed_columns, self._n_values, _MOST_GROUPS))
         for repeats in slices(donors.shape[1], LANES):
             n_repeats = repeats.stop - repeats.start
             for span in slices(len(rows), self._rows_at_once(n_repeats)):
@@ -152,37 +152,17 @@ class CategoryTrees(RawScoreAlgorithm):
                 for layer in layers:
                     for k in layer:
                         self._give(changes[k], own, donors[k % len(donors), repeats, span], values)
-                    sums = self._sweep([changes[k] for k in layer], values, raw)
-                    yield Block(np.array(layer), repeats, span, {RAW: np.moveaxis(sums, 0, -1)})
+                    sums = self._sweep([changed_columns[k] for k in layer], values, raw)
+                    yield Block(layer, repeats, span, {RAW: np.moveaxis(sums, 0, -1)})
 
-    def _layers(self, changes: list[_Change]) -> Iterator[range]:
-        """Cut the groups into runs in which no two change the same value. One walk serves a run."""
-        start = 0
-        taken = np.zeros(self._n_values, dtype=bool)
-        for k, change in enumerate(changes):
-            if k - start == _MOST_GROUPS or taken[change.columns].any():
-                yield range(start, k)
-                start = k
-                taken[:] = False
-            taken[change.columns] = True
-        if changes:
-            yield range(start, len(changes))
-
-    def _owners(self, changes: list[_Change]) -> Array:
-        """Give each column of the values its group, or the number of groups if it has none."""
-        owner = np.full(self._n_values, len(changes), dtype=np.uint32)
-        for k, change in enumerate(changes):
-            owner[change.columns] = k
-        return owner
-
-    def _sweep(self, changes: list[_Change], values: Array, raw: Array) -> Array:
+    def _sweep(self, layer: list[Array], values: Array, raw: Array) -> Array:
         """Return sums × groups × repeats × rows. Each repeat of each row is a donor of its own."""
         n_columns, n_copies, n_rows = values.shape
         positions = np.arange(n_copies * n_rows, dtype=np.int32).reshape(n_copies, n_rows)
         walker = copy(self._walker)
         walker.trees = replace(self._trees, values=values.reshape(n_columns, -1))
-        sums = np.empty((len(raw), len(changes), n_copies - 1, n_rows))
-        walker.sweep(self._owners(changes), positions[0], positions[None, 1:], raw, sums)
+        sums = np.empty((len(raw), len(layer), n_copies - 1, n_rows))
+        walker.sweep(owners(layer, n_columns), positions[0], positions[None, 1:], raw, sums)
         return sums
 
     def exact_shapley(
@@ -207,12 +187,7 @@ class CategoryTrees(RawScoreAlgorithm):
         """Return the Shapley values of the raw sums, as rows × groups × sums."""
         from permimp._algorithms.trees.shapley import shapley_values
 
-        owner = self._owners([self._change(group) for group in groups])
-        teams = None
-        if any(len(coalition) > 1 for coalition in coalitions):
-            teams = np.empty(len(groups), dtype=np.int64)
-            for team, coalition in enumerate(coalitions):
-                teams[coalition] = team
+        owner = owners([self._change(group).columns for group in groups], self._n_values)
         # The values are a mean over the donors, so the donors can go in parts as the rows do.
         size = self._rows_at_once(n_repeats=1)
         found = np.zeros((len(rows), len(groups), len(self._trees.base)))
@@ -222,6 +197,6 @@ class CategoryTrees(RawScoreAlgorithm):
                 values = self._own_values(self._inputs.take(both, axis=1))[:, 0]
                 trees = replace(self._trees, values=values)
                 at_rows, at_donors = np.split(np.arange(len(both)), [span.stop - span.start])
-                means = shapley_values(trees, owner, len(groups), teams, at_rows, at_donors)
+                means = shapley_values(trees, owner, len(groups), coalitions, at_rows, at_donors)
                 found[span] += means * (len(at_donors) / len(donors))
         return found

@@ -115,10 +115,6 @@ class Packed:
         return depth
 
 
-def pack(ensemble: Ensemble) -> Packed:
-    return pack_values(link(ensemble), ensemble.values)
-
-
 def link(ensemble: Ensemble) -> Linked:
     """Put the splits and the leaves into separate arrays, and join them by links."""
     is_leaf = ensemble.left < 0

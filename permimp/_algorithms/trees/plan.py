@@ -1,19 +1,22 @@
 """Small trees, laid out for the walks in ``shallow.py``. Read the example there first.
 
-The walks fill a table in which each *line* has one node number, a byte, for every row. Parents
-have lower numbers than their children. Line k is constant: it holds k for every row, up to
-``SMALL_TREE``. Each further line is made by a *choice*, in which a split's test picks, row by
-row, from two earlier lines. For the tree of the example, the choices are::
+The walks fill a table that has one column for each row of the block. Each *line* of the table holds
+a node's number, as one byte, for every row. The first ``SMALL_TREE`` = 256 lines are constant: line
+k holds k. Each further line is made by a *choice*: for each row, a split's test picks the entry of
+one of two earlier lines. Children come before their parents. For the tree of the example::
 
-    line   split          if it holds   if not    so the line tells
-    256    4: age <= 30   line 5        line 6    the leaf below split 4
-    257    1: pay <= 9    line 3        line 256  the leaf below split 1
-    258    0: age <= 40   line 257      line 2    the row's own leaf
-    259    1: pay <= 9    line 3        line 4    where a donor of age stops below split 1
+    line   test of split   if it holds   if not     so the line tells              age 50, pay 12
+    256    3: age <= 30    line 6        line 5     the leaf below split 3         5
+    257    2: pay <= 9     line 4        line 256   the leaf below split 2         5
+    258    0: age <= 40    line 257      line 1     the row's own leaf             1
+    259    2: pay <= 9     line 4        line 3     where a donor of age stops     3
 
-Each split has one choice that leads to leaves. A split that lies between two splits on some group
-has one more for that group, like the last here. Then split 0 gets 259 as its ``left_line`` and 2
-as its ``right_line``: they tell where its donors stop next.
+Each split has one choice that leads to leaves, as in the first three lines. Split 2 lies between
+two splits on age, so it has one more choice for that group. It differs from line 257 in that it
+stops at split 3, and does not go on with the row's own age.
+
+Split 0 then gets 259 as its ``left_line``, and 1 as its ``right_line``. These lines tell where its
+donors stop next. Pay has only one split, so it needs no more choices.
 """
 
 from typing import NamedTuple

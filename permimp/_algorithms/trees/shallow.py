@@ -1,25 +1,29 @@
 r"""The compiled walks over small trees. On boosting, they are 1.5 times as fast as the general.
 
 One instruction can test many rows. So it is cheaper to make *all* the tests of a small tree on a
-block of 64 rows than to walk each row down its own path. Take this tree, whose leaves are 2, 3, 5
-and 6. A row goes left if the test holds::
+block of 64 rows than to walk each row down its own path. Take this tree, whose leaves are 1, 4, 5
+and 6. Nodes are numbered level by level, from the right. A row goes left if the test holds::
 
                     0: age <= 40
                    /            \
-         1: pay <= 9            (2)
+         2: pay <= 9            (1)
         /           \
-      (3)       4: age <= 30
+      (4)       3: age <= 30
                 /          \
-              (5)          (6)
+              (6)          (5)
 
-``_fill_table`` makes the tests from the bottom up, and notes for each row where each split leads.
-For a row with age 50 and pay 12, split 4 leads to leaf 6, split 1 to the same, and split 0 to
-leaf 2, which is the row's own.
+First, ``_fill_table`` makes the tests from the bottom up. For each row, it notes the leaf that
+each split leads to. For a row with age 50 and pay 12, split 3 leads to leaf 5, and so does split 2.
+Split 0 leads to leaf 1, which is the row's own.
 
-Now shuffle age. A donor aged 25 goes left at split 0. Split 1 is on pay, which is still the row's
-own, so the table knows already that the donor *stops* next at split 4. With a pay of 7, it would
-be at leaf 3. So ``_send_donors`` moves donors straight from one split on their group to the next,
-and visits nothing in between. ``plan.py`` lays out the table, and continues this example.
+Now shuffle age, and let a donor give that row an age of 25. It goes left at split 0. Split 2 tests
+pay, which is still the row's own, so its outcome is the same for every donor and is in the table
+already. The next test that needs the donor's value is split 3. We say that the donor *stops* there.
+Had the row's pay been 7, it would stop at leaf 4.
+
+So ``_send_donors`` moves donors straight from one split on their group to the next, and skips the
+splits in between. Our donor ends at leaf 6, and the row's sum changes by leaf 6 minus leaf 1.
+``plan.py`` lays out the table, and continues this example.
 
 A set of rows is a 64-bit mask, and a set of donors a 16-bit mask.
 """

@@ -8,6 +8,8 @@ on the path are numbered by *slot*, in the order in which they are met. At each 
 ``payouts.py`` shares out its value.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from permimp._algorithms.trees.compiled import LEAF, LEFT, ONE, RIGHT, WIDE, ZERO, U, goes_right
@@ -33,12 +35,18 @@ _MOST_ROWS = 512  # in a block
 
 
 def shapley_values(
-    trees: Packed, owner: Array, n_groups: int, teams: Array | None, rows: Array, donors: Array
+    trees: Packed,
+    owner: Array,
+    n_groups: int,
+    coalitions: Sequence[list[int]],
+    rows: Array,
+    donors: Array,
 ) -> Array:
     """Return rows × groups × sums. A column's ``owner`` is its group, or ``n_groups`` for none.
 
-    With ``teams``, which give each group's coalition, they are Owen values.
+    If some coalition has several groups, they are Owen values.
     """
+    teams = _team_of_each_group(coalitions, n_groups)
     n_levels = trees.depth + 1
     n_slots = min(n_levels, n_groups)
     splits_per_tree = max(1, len(trees.splits) // SPLIT_WORDS // len(trees.roots))
@@ -75,6 +83,16 @@ def shapley_values(
                 )
     found /= len(donors)
     return found
+
+
+def _team_of_each_group(coalitions: Sequence[list[int]], n_groups: int) -> Array | None:
+    """Number the coalitions, or return None if every group stands alone."""
+    if all(len(coalition) == 1 for coalition in coalitions):
+        return None
+    teams = np.empty(n_groups, dtype=np.int64)
+    for team, coalition in enumerate(coalitions):
+        teams[coalition] = team
+    return teams
 
 
 def _make_path(n_levels: int, n_slots: int, n_rows: int) -> Path:

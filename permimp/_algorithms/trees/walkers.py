@@ -35,8 +35,19 @@ def rows_per_call(trees: Packed) -> int:
     return max(FEWEST_ROWS, n_rows)
 
 
+def owners(groups: Sequence[Array], n_columns: int) -> Array:
+    """Give each column the position of its group, or the number of groups if it has none."""
+    owner = np.full(n_columns, len(groups), dtype=np.uint32)
+    columns = np.concatenate([*groups, []]).astype(int)
+    owner[columns] = np.repeat(np.arange(len(groups)), [*map(len, groups)])
+    return owner
+
+
 def disjoint_layers(groups: Sequence[Array], n_columns: int, most: int) -> Iterator[Array]:
-    """Cut the groups into runs of at most so many, in which no two share a column."""
+    """Cut the groups into runs in which no two share a column, so that one sweep serves a run.
+
+    A run has at ``most`` so many groups.
+    """
     if 0 < len(groups) <= most and np.bincount(np.concatenate(groups)).max(initial=0) <= 1:
         yield np.arange(len(groups))
         return

@@ -47,7 +47,7 @@ class PartlyMixed(Piped):
     def _through_steps(
         self, groups: Sequence[Array], rows: Array, donors: Array
     ) -> Iterator[Block]:
-        """Cut the work into batches. Each has many repeats, which trees handle together."""
+        """Cut the work into batches. Trees take many repeats at once, so rows are cut first."""
         n_repeats = donors.shape[1]
         batch_rows = items_per_chunk(self.donor_bytes, Share.BUFFER)
         span_rows = min(len(rows), max(1, batch_rows // min(n_repeats, LANES)))
