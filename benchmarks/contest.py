@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 
 import contest_data
 import numpy as np
@@ -127,6 +128,9 @@ def print_result(entrants, job, model, n_seeds):
 
 def print_table(name, n_seeds):
     entrants, *jobs = TABLES[name]
+    if name == "khan" and find_spec("ISLP") is None:
+        print("\nkhan: skipped. Its data comes with: pip install --no-deps ISLP")
+        return
     print(f"\n{name}: each cell is {' / '.join(entrants)}")
     print_header("Data", "Model", "Seeds", *FIGURES, "Sooner")
     for job in jobs:
@@ -170,7 +174,7 @@ TABLES = {
             "10 real, 490 noise",
             partial(independent, real=10, noise=490),
             n_rows=600,
-            seeds={"boosting": 2, "forest": 5, "linear": 5},
+            seeds={"boosting": 2, "forest": 10, "linear": 5},
         ),
     ),
     "wide": (

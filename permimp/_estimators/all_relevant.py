@@ -4,19 +4,22 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, StratifiedKFold
 from sklearn.utils.validation import check_is_fitted
 
 from permimp._data import Dataset, Groups, resolve_groups
 from permimp._data.association import MOST_COLUMNS
 from permimp._data.grouping import correlated_groups
 from permimp._engine.reporting import deliver
+from permimp._estimators.ordered_rows import warn_about_ordered_rows
 from permimp._estimators.refitting import RefittingSelector, SelectionJob
 from permimp._estimators.rounds import Rounds, draw_folds, with_shuffled
 from permimp._estimators.shadows import confirm_by_shadows, needs_shadows
 from permimp._estimators.shortlist import confirm_by_shortlist, needs_shortlist
-from permimp._inference import cautions
 from permimp._inference.p_values import correct
-from permimp._refitting.folds import DEFAULT_FOLDS
+from permimp._inference.standard_errors import LEAST_LABELS
+from permimp._refitting.folds import DEFAULT_FOLDS, is_count
+from permimp._refitting.splitting import FoldSource
 from permimp._results.charts.selection import draw_rounds
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, check_share
@@ -26,10 +29,6 @@ _NEAR_COPY = 0.9  # the association at which "auto" joins columns
 _FLOORS = 3  # the floor is the size of the most negative importance
 _PLAIN_ALPHA = 0.05
 _USUAL_MEASUREMENTS = 3 * DEFAULT_FOLDS  # only a guess, for whether compiling code will pay
-_KEEP_APART = (
-    "Also give a cv that keeps such rows together, such as TimeSeriesSplit or GroupKFold. "
-    "Otherwise a useless feature may be kept."
-)
 _TOO_WIDE = (
     f'X has over {MOST_COLUMNS:,} columns, so feature_groups="auto" did not look for near copies, '
     "and each column stands alone."
@@ -69,7 +68,8 @@ class AllRelevantSelector(RefittingSelector):
         One metric. ``"auto"`` is log loss for a classifier with probabilities, and else the
         model's own ``score``.
     cv : None, int, splitter or iterable of splits
-        A count, 5 by default, gives shuffled folds that are drawn again for each round.
+        A count, 5 by default, gives shuffled folds that are drawn again for each round. If
+        ``groups`` has 20 labels or more, they keep the rows of a label together.
     refit : bool, default=True
         Fit ``estimator_`` on the kept columns. If False, this is a plain selector.
     n_jobs : int, optional
@@ -164,6 +164,8 @@ class AllRelevantSelector(RefittingSelector):
         return resolve_groups(copies, table, data.names)
 
     def _select(self, job: SelectionJob) -> tuple[dict[str, int], dict[str, Any]]:
+        if is_count(self.cv):
+            job = replace(job, cv=_with_whole_labels(job.cv, self.cv or DEFAULT_FOLDS))
         job = replace(job, refits=job.refits.expecting(_USUAL_MEASUREMENTS))
         rounds = self._play_rounds(job)
         deliver(rounds.results[:1], several=False)  # in later rounds, all importances may be 0
@@ -176,7 +178,7 @@ class AllRelevantSelector(RefittingSelector):
                 f"The last of max_rounds={self.max_rounds} rounds still confirmed features, so "
                 "more may be hidden. Raise max_rounds."
             )
-        _warn_about_order(rounds)
+        warn_about_ordered_rows(job, rounds)
         if self._finds_groups and job.cv.data.table.n_columns > MOST_COLUMNS:
             for result in rounds.results:
                 result.notes.append(_TOO_WIDE)
@@ -236,13 +238,13 @@ def _stands_out(means: Array, p_values: Array, alpha: float) -> Array:
     return (correct(p_values, "bh") <= alpha) | above_noise
 
 
-def _warn_about_order(rounds: Rounds) -> None:
-    """Warn if a group was confirmed on rows that are like their neighbours."""
-    names = rounds.results[0].names
-    serial = rounds.when_decided([result._errors.serial for result in rounds.results])
-    serial[[name not in rounds.confirmed for name in names]] = 0
-    for note in cautions.ordered_rows(serial, names):
-        warn(f"{note} {_KEEP_APART}")
+def _with_whole_labels(source: FoldSource, n_folds: int) -> FoldSource:
+    """Hold out whole labels. If not, a useless column can tell the model a row's label."""
+    labels = source.data.labels
+    if labels is None or labels.n_labels < max(LEAST_LABELS, n_folds):
+        return source
+    splitter = StratifiedGroupKFold if isinstance(source.cv, StratifiedKFold) else GroupKFold
+    return replace(source, cv=splitter(n_folds, shuffle=True))
 
 
 AllRelevantSelector.__module__ = "permimp"

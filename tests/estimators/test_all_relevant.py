@@ -1,5 +1,8 @@
 """The rule of AllRelevantSelector."""
 
+import pickle
+from pathlib import Path
+
 import numpy as np
 import pytest
 from helpers import Recorder
@@ -8,10 +11,15 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import KFold, TimeSeriesSplit
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.tree import DecisionTreeRegressor
 
 from permimp import AllRelevantSelector
+from permimp._data import Dataset
 from permimp._estimators.all_relevant import _stands_out
+from permimp._estimators.shadows import _draw_donors, above_shadows
+from permimp.samplers import Blocks
 
 NOISE = np.random.RandomState(0).randn(300, 8)
 y = NOISE[:, 0]
@@ -19,9 +27,14 @@ y = NOISE[:, 0]
 X = np.column_stack([y, y + NOISE[:, 1], NOISE[:, 2:]])
 
 
-def fit(model=None, X=X, y=y, **options):
+def fit(model=None, X=X, y=y, groups=None, **options):
     model = Ridge(1e-9) if model is None else model
-    return AllRelevantSelector(model, **{"cv": 3, "random_state": 0} | options).fit(X, y)
+    selector = AllRelevantSelector(model, **{"cv": 3, "random_state": 0} | options)
+    return selector.fit(X, y, groups=groups)
+
+
+def kept(selector):
+    return selector.get_support(indices=True).tolist()
 
 
 def test_a_later_round_uncovers_what_was_hidden():
@@ -32,6 +45,7 @@ def test_a_later_round_uncovers_what_was_hidden():
     assert second.importances_mean[1] > 0.3 > abs(second.importances_mean[0])
     assert not np.array_equal(first.folds[0].rows, second.folds[0].rows)
     assert sorted(selector.ranking_) == [1, 1, 2, 3, 4, 5, 6, 7]
+    assert selector.order_ == [f"x{j}" for j in selector.ranking_.argsort(kind="stable")]
     assert (np.diff(last.importances_mean[selector.ranking_.argsort()[2:]]) <= 0).all()
 
 
@@ -70,8 +84,8 @@ def test_strong_columns_are_found_wherever_they_are(seed, n_real):
 @pytest.mark.filterwarnings("ignore:No features were selected")
 def test_little_is_kept_of_pure_noise():
     tables = (np.random.RandomState(seed).randn(200, 21) for seed in range(10))
-    kept = [fit(X=table[:, 1:], y=table[:, 0], cv=5).support_.sum() for table in tables]
-    assert np.mean(kept) < 1
+    counts = [fit(X=table[:, 1:], y=table[:, 0], cv=5).support_.sum() for table in tables]
+    assert np.mean(counts) < 1
 
 
 @pytest.mark.parametrize(
@@ -122,3 +136,196 @@ def test_the_chart_shows_each_group_in_its_deciding_round():
     first, second, last = (result.importances_mean for result in selector.rounds_)
     expected = [first[0], second[1], *sorted(last[2:], reverse=True)]
     assert_allclose([bar.get_width() for bar in ax.patches], expected)
+
+
+def test_the_chart_of_a_large_selection_marks_the_gap():
+    figure = pytest.importorskip("matplotlib.figure").Figure()
+    table = np.random.RandomState(0).randn(400, 70)
+    selector = fit(X=table, y=table[:, :60].sum(axis=1) + NOISE.ravel()[:400], feature_groups=None)
+    n_kept = len(selector.confirmed_)
+    assert 60 <= n_kept <= 62
+    ax = selector.plot(ax=figure.subplots())
+    order = selector.order_
+    expected = [*order[:28], "⋮", *order[n_kept - 4 : n_kept + 8]]
+    assert [label.get_text() for label in ax.get_yticklabels()] == expected
+    (gap,) = (text for text in ax.texts if "kept" in text.get_text())
+    assert gap.get_text() == f"{n_kept - 32} more kept"
+    assert gap.get_position()[1] == 28
+    assert ax.get_title(loc="right") == f"{n_kept} of 70 kept; 30 not shown"
+
+
+def test_what_is_always_kept_is_in_every_fit_and_never_shuffled():
+    selector = fit(DecisionTreeRegressor(max_depth=2), always_keep=["x5"])
+    assert kept(selector) == [0, 1, 5]
+    assert selector.order_[:3] == ["x5", "x0", "x1"]
+    assert all("x5" not in result.names for result in selector.rounds_)
+    # The first column is never shuffled, so the second stays hidden behind it.
+    assert kept(fit(X=X[:, :2], y=y + 0.1 * NOISE[:, 2], always_keep=0)) == [0]
+
+
+def test_an_old_pickle_has_an_order_and_a_chart():
+    stored = pickle.loads((Path(__file__).parents[1] / "stored/0.2.0.pickle").read_bytes())
+    (selector,) = (case[0] for case in stored["selectors"] if type(case[0]) is AllRelevantSelector)
+    assert selector.always_keep is None
+    assert sorted(selector.order_) == sorted(selector.rounds_[0].names)
+    assert set(selector.order_[: len(selector.confirmed_)]) == set(selector.confirmed_)
+    ax = selector.plot(ax=pytest.importorskip("matplotlib.figure").Figure().subplots())
+    assert [label.get_text() for label in ax.get_yticklabels()] == selector.order_
+
+
+def shared_signal(seed):
+    """Make 50 rows of 300 columns, of which the first 60 follow y."""
+    rng = np.random.RandomState(seed)
+    signal = rng.randn(50)
+    table = rng.randn(50, 300)
+    table[:, :60] += signal[:, None]
+    return table, signal + 0.5 * rng.randn(50)
+
+
+def test_the_shadow_test_finds_columns_that_share_a_signal():
+    selector = fit(Ridge(), *shared_signal(0))
+    shadow_round = selector.rounds_[-1]
+    assert "shadow test" in shadow_round.notes[-1]
+    assert list(selector.confirmed_.values()).count(len(selector.rounds_) - 1) >= 20
+    assert selector.support_[60:].sum() <= 3
+    by_fold = np.hstack([fold.importances for fold in shadow_round.folds])
+    assert_array_equal(shadow_round.importances, by_fold)
+    assert (shadow_round.standard_error > 0).all()
+    assert pickle.loads(pickle.dumps(selector)).order_ == selector.order_
+
+
+@pytest.mark.filterwarnings("ignore:No features were selected")
+def test_little_is_kept_of_wide_noise():
+    tables = (shared_signal(seed)[0] for seed in range(6))
+    counts = [fit(Ridge(), table, NOISE[:50, k]).support_.sum() for k, table in enumerate(tables)]
+    assert np.mean(counts) < 1
+
+
+@pytest.mark.filterwarnings("ignore:No features were selected")
+def test_there_are_no_shadows_for_another_sampler():
+    selector = fit(Ridge(), *shared_signal(0), sampler=Blocks(2))
+    assert not any("shadow" in note for result in selector.rounds_ for note in result.notes)
+
+
+@pytest.mark.parametrize(
+    ("shadows", "count"),
+    [([0], 50), ([30.5], 50), ([5.5, 5.5], 45), ([30.5, 30.5], 20), ([32, 32], 0), ([99] * 2, 0)],
+)
+def test_the_cut_allows_one_false_group_in_twenty(shadows, count):
+    real = np.arange(-5.0, 51)
+    assert_array_equal(above_shadows(real, np.array(shadows)), real > 50 - count)
+
+
+def test_shadows_exchange_whole_labels():
+    labels = np.random.RandomState(0).randint(30, size=len(X))
+    donors = _draw_donors(Dataset.check(X, y, groups=labels), np.random.RandomState(0))
+    pairs = set(zip(labels, labels[donors], strict=True))
+    assert len(pairs) == len(set(labels[donors])) == 30
+    assert np.mean(labels == labels[donors]) < 0.2
+
+
+def diluted():
+    """Make 120 columns, of which four make y. So many others blur the distances between rows."""
+    rng = np.random.RandomState(0)
+    table = rng.randn(300, 120)
+    return table, table[:, :4] @ [2, 1, 1, 1]
+
+
+def test_the_shortlist_finds_weak_columns():
+    selector = fit(KNeighborsRegressor(), *diluted(), n_repeats=2, algorithm="batched")
+    assert kept(selector) == [0, 1, 2, 3]
+    last = selector.rounds_[-1]
+    assert "shortlist" in last.notes[-1]
+    assert len(selector.rounds_) - 1 in selector.confirmed_.values()
+    assert last.groups == selector.rounds_[0].groups
+    assert 5 <= np.count_nonzero(last.importances_mean) <= 8
+    assert (last.p_values()[last.importances_mean == 0] == 1).all()
+
+    fruitless = min(set(range(len(selector.rounds_))) - set(selector.confirmed_.values()))
+    by_rank = selector.rounds_[fruitless].importances_mean[selector.ranking_.argsort()[4:]]
+    assert (np.diff(by_rank) <= 0).all()
+
+
+def test_a_model_that_needs_all_its_columns_gets_no_shortlist():
+    class Demanding(Ridge):
+        def fit(self, X, y):
+            if X.shape[1] < 40 or not X.std(axis=0).all():
+                raise ValueError("too few columns")
+            return super().fit(X, y)
+
+    table, target = diluted()
+    selector = fit(Demanding(), table[:, :40], target + y, refit=False)
+    assert selector.support_[:4].all()
+    assert "No shortlist" in selector.rounds_[-1].notes[-1]
+
+
+def panel(seed):
+    """Make 40 labels of 8 rows. Two columns make y, and 12 useless ones are constant in a label."""
+    rng = np.random.RandomState(seed)
+    labels = np.repeat(np.arange(40), 8)
+    table = rng.randn(40, 14)[labels]
+    table[:, 1] = rng.randn(len(labels))
+    target = 2 * table[:, 0] + table[:, 1] + rng.randn(40)[labels] + 0.5 * rng.randn(len(labels))
+    return table, target, labels
+
+
+def test_each_label_is_one_unit_of_evidence():
+    by_label = np.array([fit(Ridge(), *panel(seed)).support_ for seed in range(5)])
+    assert by_label[:, :2].all()
+    assert by_label[:, 2:].sum(axis=1).mean() < 1
+    with pytest.warns(UserWarning, match="pass groups"):
+        by_row = fit(Ridge(), *panel(0)[:2])
+    assert by_row.support_[2:].sum() >= 4
+
+
+@pytest.mark.parametrize("model", [Ridge(), LogisticRegression()])
+def test_the_default_folds_keep_a_label_together(model):
+    table, target, labels = panel(0)
+    selector = fit(model, table, (target > 0).astype(int), [f"shop {k}" for k in labels])
+    first, second = (
+        [set(labels[fold.rows]) for fold in result.folds] for result in selector.rounds_[:2]
+    )
+    assert sum(map(len, first)) == sum(map(len, second)) == 40
+    assert first != second
+
+
+def series():
+    """Make a y that drifts, one real column, and two useless random walks."""
+    rng = np.random.RandomState(0)
+    table = rng.randn(400, 3)
+    table[:, 1:] = table[:, 1:].cumsum(axis=0) / 10
+    return table, table[:, 0] + rng.randn(400).cumsum() / 5
+
+
+@pytest.mark.parametrize("sampler", [None, Blocks(10)])
+@pytest.mark.parametrize("model", [Ridge(), DecisionTreeRegressor(min_samples_leaf=3)])
+def test_a_random_walk_is_not_kept_without_a_warning(model, sampler):
+    with pytest.warns(UserWarning, match=r"so 'x[12]'.* by chance.*TimeSeriesSplit.*Blocks"):
+        fit(model, *series(), sampler=sampler)
+
+
+def test_the_cure_that_the_warning_names():
+    with pytest.warns(UserWarning, match="Blocks"):
+        fit(Ridge(), *series(), cv=KFold(3))
+    assert kept(fit(Ridge(), *series(), cv=TimeSeriesSplit(3), sampler=Blocks(20))) == [0]
+
+
+def test_rows_that_are_merely_sorted_get_no_warning():
+    by_y = np.argsort(X[:, 1] > 0, kind="stable")
+    assert fit(KNeighborsClassifier(20), X[by_y], X[by_y, 1] > 0).support_[1]
+
+
+@pytest.mark.parametrize(
+    ("library", "name", "options"),
+    [
+        ("lightgbm", "LGBMRanker", {"n_jobs": 1, "verbose": -1}),
+        ("xgboost", "XGBRanker", {"n_jobs": 1, "max_depth": 3}),
+        ("catboost", "CatBoostRanker", {"thread_count": 1, "allow_writing_files": False}),
+    ],
+)
+def test_a_ranker_needs_only_groups(library, name, options):
+    ranker = getattr(pytest.importorskip(library), name)(n_estimators=8, **options)
+    queries = np.random.RandomState(0).permutation(len(X)) % 30
+    selector = fit(ranker, NOISE[:, :4], np.digitize(y, [0, 1]), queries, scoring="ndcg@5")
+    assert kept(selector) == [0]
+    assert sum(len(set(queries[fold.rows])) for fold in selector.rounds_[0].folds) == 30
