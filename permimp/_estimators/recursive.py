@@ -41,7 +41,8 @@ class RecursiveSelector(RefittingSelector):
         How many groups to keep: the fewest within one standard error of the best score, those
         with the best score, or a count.
     min_features : int, default=1
-        The fewest groups that it may keep.
+        The fewest groups that it may keep. The elimination goes down to this size for the sake of
+        ``order_``, so a higher value also saves fits.
     always_keep : list, optional
         Columns or groups, by name or position, that are in every fit and in the selection. They
         are never shuffled, and count towards no size.
@@ -75,7 +76,7 @@ class RecursiveSelector(RefittingSelector):
         1 for a kept column, 2 for one that the last step dropped, and so on.
     order_ : list of str
         The names of all groups, best first, after those that are always kept. ``order_[:k]`` is
-        the choice of k groups.
+        the choice of k groups in all.
     cv_results_ : dict of ndarray
         ``n_features``, which counts groups in ascending order, and for each size the
         ``mean_test_score`` and ``std_test_score`` over the folds. With a count there is none.
@@ -183,10 +184,9 @@ class RecursiveSelector(RefittingSelector):
             attributes = self._find_size(job, refits, folds, rule=size)
             size = attributes["_choice"][0]
 
-        # The elimination goes on below the chosen size, to put the kept groups in order too.
         sizes = self._sizes(len(job.groups), int(size))
         smaller_sizes = self._sizes(int(size), self.min_features)[1:]
-        order = _order_by_elimination(job, refits, folds, sizes + smaller_sizes)
+        order = _order_by_elimination(job, refits, folds, sizes + smaller_sizes, int(size))
         ranks: dict[str, int] = {}
         for step, count in enumerate(sizes):
             ranks |= dict.fromkeys(order[:count], len(sizes) - step)
@@ -244,14 +244,22 @@ def _best_first(result: ImportanceResult) -> list[str]:
 
 
 def _order_by_elimination(
-    job: SelectionJob, refits: Refits, folds: Folds, sizes: list[int]
+    job: SelectionJob, refits: Refits, folds: Folds, sizes: list[int], n_kept: int
 ) -> list[str]:
-    """Rank by all folds at each size. Each step puts only the remaining groups in a new order."""
+    """Rank by all folds at each size. Each step puts only the remaining groups in a new order.
+
+    The steps go on below ``n_kept``, to put the kept groups in order too.
+    """
     order = list(job.groups)
     measured_sizes = sizes[:-1] or sizes  # the last size has nothing more to drop
     for size in measured_sizes:
         groups = {name: job.groups[name] for name in order[:size]}
-        result = refits.cross_validate(groups, folds, job.rng, job.run)
+        try:
+            result = refits.cross_validate(groups, folds, job.rng, job.run)
+        except ValueError:
+            if size > n_kept or size == len(order):
+                raise
+            break  # the model needs more columns than these, but the choice is made already
         refits = refits.after(result)
         if size == len(order) > 1:
             deliver([result], several=False)  # for its warnings

@@ -2,6 +2,7 @@
 
 import pickle
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +10,10 @@ from helpers import Recorder, assert_same, named
 from numpy.testing import assert_array_equal
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
+from sklearn.decomposition import PCA
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.exceptions import NotFittedError
+from sklearn.feature_selection import VarianceThreshold
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import KFold
 from sklearn.pipeline import make_pipeline
@@ -138,6 +141,26 @@ def test_the_order_gives_the_choice_of_any_size():
     for size in range(1, 7):
         selector = RecursiveSelector(Ridge(), n_features_to_select=size, **QUICK).fit(X, y)
         assert set(selector.get_feature_names_out()) == set(order[:size])
+
+
+def test_a_count_works_for_a_model_that_fails_on_fewer_columns():
+    model = make_pipeline(VarianceThreshold(), PCA(3), Ridge())
+    selector = RecursiveSelector(model, n_features_to_select=4, **QUICK)
+    selector.fit(X * [3, 3, 3, 1, 1, 1], y)
+    assert selector.order_[:3] == ["x1", "x2", "x0"]
+    with pytest.raises(ValueError, match="could not be fitted without"):
+        selector.set_params(n_features_to_select=1).fit(X, y)
+
+
+@pytest.mark.parametrize("version", ["0.1.0-all", "0.2.0"])
+def test_selectors_of_older_versions_have_the_new_attributes(version):
+    stored = Path(__file__).parents[1] / "stored" / f"{version}.pickle"
+    for selector, support, _ in pickle.loads(stored.read_bytes())["selectors"]:
+        assert selector.get_params()["always_keep"] is None
+        assert_array_equal(selector.support_, support)
+        assert_array_equal(selector.ranking_ == 1, support)
+        if selector.feature_groups is None:
+            assert set(selector.order_[: support.sum()]) == set(selector.get_feature_names_out())
 
 
 def shop_table():
