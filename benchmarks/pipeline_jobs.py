@@ -51,7 +51,7 @@ class StopsEarly(LGBMClassifier):
     def fit(self, X, y):
         X_fit, X_stop, y_fit, y_stop = train_test_split(X, y, random_state=0)
         stop = early_stopping(50, verbose=False)
-        return super().fit(X_fit, y_fit, eval_set=[(X_stop, y_stop)], callbacks=[stop])
+        return super().fit(X_fit, y_fit, eval_X=X_stop, eval_y=y_stop, callbacks=[stop])
 
 
 def add_ratio_and_product(X):

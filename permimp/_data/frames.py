@@ -71,9 +71,9 @@ class FrameTable(Table):
         frames = [table._frame.with_columns(*widened) for table in (self, other)]
         return type(self)(nw.concat(frames).to_native())
 
-    def with_twins(self, donors: Array) -> Any:
+    def with_shadows(self, donors: Array) -> Any:
         if all(self.levels(j) is None for j in range(self.n_columns)):
-            return super().with_twins(donors)
+            return super().with_shadows(donors)
         sides = np.arange(self.n_rows), donors
         columns = [self._series(j)[rows] for rows in sides for j in range(self.n_columns)]
         named = {f"x{j}": nw.maybe_reset_index(column) for j, column in enumerate(columns)}

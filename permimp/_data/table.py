@@ -127,7 +127,7 @@ class Table(ABC):
         first = rows[:n_rows].asformat(self.native.format) if self.is_sparse else rows[:n_rows]
         return type(self)(first)  # type: ignore[call-arg]
 
-    def with_twins(self, donors: Array) -> Any:
+    def with_shadows(self, donors: Array) -> Any:
         """Return X with a second copy of each column on its right, taken from the ``donors``."""
         X = self.numeric()
         return sparse.hstack([X, X[donors]], "csr") if self.is_sparse else np.hstack([X, X[donors]])

@@ -100,7 +100,7 @@ def _check_model(model: Any) -> None:
 def _measure(trainer: Trainer, seed: int) -> Array:
     """Fit once, and return each column's importance less that of its shuffled copy."""
     table = trainer.data.table
-    both = table.with_twins(np.random.RandomState(seed).permutation(table.n_rows))
+    both = table.with_shadows(np.random.RandomState(seed).permutation(table.n_rows))
     fitted = trainer.seeded(seed).fit(X=both)
     real, shadow = np.split(np.asarray(fitted.feature_importances_, dtype=float), 2)
     return real - shadow
