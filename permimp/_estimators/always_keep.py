@@ -39,7 +39,7 @@ def _items(always_keep: Any) -> list[Any]:
         return []
     if isinstance(always_keep, str) or not isinstance(always_keep, Iterable):
         return [always_keep]
-    items = []
+    items: list[Any] = []
     for item in always_keep:
         items += [item] if isinstance(item, tuple | None) else _items(item)
     return items

@@ -40,7 +40,7 @@ class Rounds:
     def best_first(self) -> list[str]:
         """Sort the kept groups by round and then by importance. The dropped ones follow."""
         names = self.results[0].names
-        kept_in = [self.confirmed.get(name, len(self.results)) for name in names]
+        kept_in = np.array([self.confirmed.get(name, len(self.results)) for name in names])
         means = self.when_decided([result.importances_mean for result in self.results])
         return [names[k] for k in np.lexsort([-means, kept_in])]
 

@@ -34,7 +34,7 @@ def confirm_by_shortlist(job: SelectionJob, rounds: Rounds, alpha: float) -> Non
     """Add a round for each shortlist that confirms a group."""
     names = list(job.groups)
     is_kept = np.array([name in rounds.confirmed for name in names])
-    size = np.count_nonzero(~is_kept)
+    size = len(names) - len(rounds.confirmed)
     limit = alpha * min(1, _MOST_AT_ALPHA / size)
     pooled = np.sum([result.importances_mean for result in rounds.results], axis=0)
 

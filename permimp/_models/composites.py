@@ -158,9 +158,11 @@ class Wrapper:
             final = type(self._estimator.final_estimator_)
             return not final.__module__.startswith("sklearn.linear_model.")
         transformer = getattr(self._estimator, "transformer_", None)
+        if transformer is None:
+            return False
         if kind_of(transformer) == "sklearn.FunctionTransformer":
             return transformer.inverse_func not in _SMOOTH_INVERSES
-        return transformer is not None and not is_affine(transformer)
+        return not is_affine(transformer)
 
     def columns(self, n_columns: int) -> list[Array]:
         """Return, for each member, the column of X that each of its inputs is."""

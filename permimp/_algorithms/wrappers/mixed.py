@@ -40,7 +40,7 @@ class PartlyMixed(Piped):
         for chosen, route in ((~needs_steps, super().blocks), (needs_steps, self._through_steps)):
             positions = np.flatnonzero(chosen)
             if len(positions):
-                picked = [groups[position] for position in positions]
+                picked = [groups[position] for position in positions.tolist()]
                 for block in route(picked, rows, donors_of(donors, positions)):
                     yield replace(block, groups=positions[block.groups])
 
@@ -100,8 +100,8 @@ class PartlyMixed(Piped):
         for chosen, pairs in ((~needs_steps, Piped.pairs), (needs_steps, Algorithm.pairs)):
             positions = np.flatnonzero(chosen)
             if len(positions):
-                picked = [groups[position] for position in positions]
-                codes = [donor_codes[position] for position in positions]
+                picked = [groups[position] for position in positions.tolist()]
+                codes = [donor_codes[position] for position in positions.tolist()]
                 for block in pairs(self, picked, rows, codes):
                     yield replace(block, groups=positions[block.groups])
 

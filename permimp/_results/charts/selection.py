@@ -77,7 +77,7 @@ def _draw_bars(
     texts = [format(mean, style) for mean in means[shown]]
     ends = means if bounds is None else bounds[:, 1]
     canvas.write_values(ax, texts, np.fmax(ends[shown], 0), places)
-    for place in np.flatnonzero(rows == _GAP):
+    for place in np.flatnonzero(rows == _GAP).tolist():
         _mark_gap(ax, place, n_hidden=len(np.setdiff1d(kept, shown)))
 
     ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize="small")
