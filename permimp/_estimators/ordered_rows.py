@@ -27,7 +27,8 @@ def warn_about_ordered_rows(job: SelectionJob, rounds: Rounds) -> None:
     if not rounds.confirmed:
         return
     names = list(job.groups)
-    serial = rounds.when_decided([result._errors.serial for result in rounds.results])
+    by_round = [np.asarray(result._errors.serial) for result in rounds.results]
+    serial = rounds.when_decided(by_round)
     serial[[name not in rounds.confirmed for name in names]] = 0
     # A flexible model hides the order from the test of its errors, so look at the data too.
     drifting = _drifting(job, rounds)
@@ -43,8 +44,9 @@ def warn_about_ordered_rows(job: SelectionJob, rounds: Rounds) -> None:
 def _drifting(job: SelectionJob, rounds: Rounds) -> list[str]:
     """Name the kept groups that drift, if y does too and the folds pull neighbours apart."""
     data = job.cv.data
-    held_out = np.sort(rounds.results[0].folds[0].rows)  # type: ignore[type-var]
-    keeps_neighbours = np.median(np.diff(held_out)) == 1
+    held_out = rounds.results[0].folds[0].rows
+    assert held_out is not None
+    keeps_neighbours = np.median(np.diff(np.sort(held_out))) == 1
     y = split_target(data)
     if keeps_neighbours or isinstance(job.refits.options.sampler, Within):
         return []
