@@ -13,6 +13,7 @@ from sklearn.base import clone
 from permimp import permutation_importance
 
 FILES = sorted(Path(__file__).parent.glob("stored/*.pickle"))
+WITH_ATTRIBUTIONS = [file for file in FILES if not file.stem.startswith("0.1.")]
 X, y = data()
 
 
@@ -34,7 +35,7 @@ def stored(request):
 
 
 def test_no_file_is_lost():
-    assert {"0.1.0", "0.1.0-all", "0.2.0"} <= {file.stem for file in FILES}
+    assert {"0.1.0", "0.1.0-all", "0.2.0", "0.3.0"} <= {file.stem for file in FILES}
     for file in FILES:
         private = set(re.findall(rb"permimp[\w.]*\._\w+", file.read_bytes()))
         assert private == ({b"permimp._grouping"} if file.stem == "0.1.0-all" else set())
@@ -82,8 +83,9 @@ def test_the_rows_of_an_old_result_are_recovered(stored):
     assert all(len(result.rows) == len(result.row_importances) for result in by_row)
 
 
-def test_attributions():
-    stored = pickle.loads(FILES[-1].read_bytes())["attributions"]
+@pytest.mark.parametrize("file", WITH_ATTRIBUTIONS, ids=lambda file: file.stem)
+def test_attributions(file):
+    stored = pickle.loads(file.read_bytes())["attributions"]
     assert len(stored) == 3
     for attribution, values, means in stored:
         assert_array_equal(attribution.values, values)
