@@ -25,6 +25,7 @@ _QUARTILES = (25, 50, 75)
 _MISSING_BIN = len(_QUARTILES) + 1
 _LEAST_BATCH = 256  # samples; an algorithm is set up for each batch
 _MOST_IN_FIRST_BATCH = 5000
+_GUESSED_OUTPUTS = 16  # of a model without classes
 _MOST_ROWS_AT_ONCE = 64
 
 
@@ -179,9 +180,9 @@ def _sum_samples(
         sample_bytes = max(table.row_bytes, 8 * len(explained.groups), 8 * n_outputs)
         return max(_LEAST_BATCH, items_per_chunk(sample_bytes, Share.BLOCK))
 
-    # Only the first batch tells how many outputs there are. Until then, guess one for each class.
+    # Only the first batch tells how many outputs there are. Until then, guess.
     classes = explained.model.classes
-    guess = 1 if classes is None else len(classes)
+    guess = _GUESSED_OUTPUTS if classes is None else len(classes)
     first = slice(0, min(n_samples, _MOST_IN_FIRST_BATCH, batch_size(guess)))
     setup = set_up(first)
     n_outputs = setup.outputs.shape[1]
