@@ -47,7 +47,9 @@ def by_refits(X, y, **labels):
 
 
 def by_given_folds(X, y, **labels):
-    folds = cross_validate(Ridge(), X, y, cv=FOLDS, return_estimator=True, return_indices=True)
+    returned = {"return_estimator": True, "return_indices": True}
+    # With routing on, scikit-learn 1.6.0 fails if ``params`` is None.
+    folds = cross_validate(Ridge(), X, y, cv=FOLDS, params={}, **returned)
     return permutation_importance(folds, X, y, random_state=0, **labels)
 
 
