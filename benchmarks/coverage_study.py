@@ -16,7 +16,7 @@ from common import print_header, print_row
 from joblib import Parallel, delayed
 from scipy import special
 from scipy.signal import lfilter
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GroupKFold, KFold
@@ -281,7 +281,7 @@ class Survival:
         from sksurv.base import SurvivalAnalysisMixin
         from sksurv.util import Surv
 
-        class Cox(SurvivalAnalysisMixin):
+        class Cox(SurvivalAnalysisMixin, BaseEstimator):
             def predict(self, X):
                 return X[:, 0] + 0.3 * X[:, 1]
 

@@ -127,7 +127,7 @@ def _agrees(scorer: Scorer, estimator: Any, data: Dataset) -> bool:
         return True
     try:
         found = scorer.function(estimator, data.table.rows(rows), y)
-    except ValueError:
+    except Exception:  # as for a home-made model without the tags that a scorer reads
         return False
     return bool(np.isclose(found, expected, rtol=1e-6, atol=1e-9, equal_nan=True))
 

@@ -83,6 +83,19 @@ def test_it_is_the_own_score(module, name, settings):
     assert result.p_values()[0] < 0.05
 
 
+def test_a_home_made_model_without_tags_keeps_its_own_score():
+    class Risk(pytest.importorskip("sksurv.base").SurvivalAnalysisMixin):
+        def fit(self, X, y):
+            return self
+
+        def predict(self, X):
+            return X[:, 0]
+
+    result = permutation_importance(Risk(), X, y, **OPTIONS)
+    assert result.baseline == Risk().score(X, y)
+    assert_same(result, inspection.permutation_importance(Risk(), X, y, **OPTIONS))
+
+
 def test_refusals():
     model = pytest.importorskip("sksurv.linear_model").CoxPHSurvivalAnalysis().fit(X, y)
     with pytest.raises(ValueError, match="structured array"):
