@@ -92,7 +92,7 @@ class Job:
     title: str
     make_data: Callable
     n_rows: int
-    seeds: dict[str, int]  # for each model; fewer where the peer is slow
+    models: tuple[str, ...]
 
 
 def play(job, model, entrant, seed):
@@ -123,7 +123,7 @@ def print_result(entrants, job, model, n_seeds):
     figures = zip(FIGURES.values(), ours, theirs, strict=True)
     cells = [f"{show(our)} / {show(their)}" for show, our, their in figures]
     sooner = times(theirs[-1] / ours[-1])
-    print_row(f"{job.title}; {job.n_rows:,} rows", model, n_seeds, *cells, sooner)
+    print_row(f"{job.title}; {job.n_rows:,} rows", model, *cells, sooner)
 
 
 def print_table(name, n_seeds):
@@ -132,10 +132,10 @@ def print_table(name, n_seeds):
         print("\nkhan: skipped. Its data comes with: pip install --no-deps ISLP")
         return
     print(f"\n{name}: each cell is {' / '.join(entrants)}")
-    print_header("Data", "Model", "Seeds", *FIGURES, "Sooner")
+    print_header("Data", "Model", *FIGURES, "Sooner")
     for job in jobs:
-        for model, usual_seeds in job.seeds.items():
-            print_result(entrants, job, model, n_seeds or usual_seeds)
+        for model in job.models:
+            print_result(entrants, job, model, n_seeds)
 
 
 def warm_up():
@@ -148,7 +148,11 @@ def warm_up():
 
 BORUTA = {"AllRelevantSelector": all_relevant, "Boruta": boruta}
 RFE = {"RecursiveSelector": recursive, "RFECV": rfecv}
-EACH_MODEL = {"boosting": 3, "forest": 3, "linear": 5}
+EACH_MODEL = ("boosting", "forest", "linear")
+LINEAR = ("linear",)
+SCALED = ("scaler + linear",)
+IN_BLOCKS = "100 real and 1,900 noise, in blocks of 20"
+in_blocks = partial(blocks, real=100, noise=1900, size=20)
 TABLES = {
     "easy": (
         BORUTA,
@@ -157,7 +161,7 @@ TABLES = {
             "5 informative, 15 redundant, 40 noise",
             partial(mixed, informative=5, redundant=15, noise=40),
             n_rows=600,
-            seeds=EACH_MODEL,
+            models=EACH_MODEL,
         ),
         Job("4 signals in 20 near copies, 20 noise", contest_data.near_copies, 500, EACH_MODEL),
         Job("Pure noise, 50 columns", partial(independent, real=0, noise=50), 300, EACH_MODEL),
@@ -168,34 +172,25 @@ TABLES = {
             "20 weak, 30 noise",
             partial(independent, real=20, noise=30, weight=0.5),
             n_rows=1000,
-            seeds={"boosting": 2, "linear": 5},
+            models=("boosting", "linear"),
         ),
         Job(
             "10 real, 490 noise",
             partial(independent, real=10, noise=490),
             n_rows=600,
-            seeds={"boosting": 2, "forest": 10, "linear": 5},
+            models=EACH_MODEL,
         ),
     ),
     "wide": (
         BORUTA,
-        Job(
-            "100 real and 1,900 noise, in blocks of 20",
-            partial(blocks, real=100, noise=1900, size=20),
-            n_rows=100,
-            seeds={"forest": 3, "linear": 3},
-        ),
-        Job(
-            "Pure noise, 2,308 columns",
-            partial(independent, real=0, noise=2308),
-            n_rows=63,
-            seeds={"scaler + linear": 5},
-        ),
+        Job(IN_BLOCKS, in_blocks, 200, ("forest", "linear")),
+        Job(IN_BLOCKS, in_blocks, 100, ("forest", "linear")),
+        Job("Pure noise, 2,308 columns", partial(independent, real=0, noise=2308), 63, SCALED),
     ),
     "khan": (
         BORUTA,
-        Job("Khan's 2,308 genes", contest_data.khan, 63, {"scaler + linear": 5}),
-        Job("The same, labels shuffled", contest_data.shuffled_khan, 63, {"scaler + linear": 5}),
+        Job("Khan's 2,308 genes", contest_data.khan, 63, SCALED),
+        Job("The same, labels shuffled", contest_data.shuffled_khan, 63, SCALED),
     ),
     "recursive": (
         RFE,
@@ -203,19 +198,19 @@ TABLES = {
             "5 informative, 5 redundant, 70 noise",
             partial(mixed, informative=5, redundant=5, noise=70),
             n_rows=500,
-            seeds={"boosting": 1, "forest": 1},
+            models=("boosting", "forest"),
         ),
-        Job("4 signals in 20 near copies, 20 noise", contest_data.near_copies, 500, {"linear": 3}),
-        Job("10 real, 70 noise", partial(independent, real=10, noise=70), 1000, {"linear": 3}),
-        Job("10 real, 490 noise", partial(independent, real=10, noise=490), 1000, {"linear": 1}),
-        Job("10 real, 990 noise", partial(independent, real=10, noise=990), 1500, {"linear": 1}),
+        Job("4 signals in 20 near copies, 20 noise", contest_data.near_copies, 500, LINEAR),
+        Job("10 real, 70 noise", partial(independent, real=10, noise=70), 1000, LINEAR),
+        Job("10 real, 490 noise", partial(independent, real=10, noise=490), 1000, LINEAR),
+        Job("10 real, 990 noise", partial(independent, real=10, noise=990), 1500, LINEAR),
     ),
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; by default all")
-    parser.add_argument("--seeds", type=int, help="for every row; by default each has its own")
+    parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()
     if unknown := set(arguments.tables) - set(TABLES):
         parser.error(f"no such table: {', '.join(unknown)}")
