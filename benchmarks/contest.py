@@ -1,6 +1,6 @@
 """The selectors beside Boruta and RFECV: the same model for all, judged on fresh rows.
 
-python benchmarks/contest.py [easy] [weak] [wide] [khan] [recursive] [--seeds N]
+python benchmarks/contest.py [easy] [weak] [wide] [grouped] [khan] [recursive] [--seeds N]
 """
 
 import argparse
@@ -68,6 +68,11 @@ class ScaledLogistic(Logistic):
 
 def all_relevant(model, seed):
     return permimp.AllRelevantSelector(model, refit=False, random_state=seed)
+
+
+def all_relevant_in_groups(model, seed):
+    groups = partial(permimp.correlated_groups, threshold=0.5)
+    return all_relevant(model, seed).set_params(feature_groups=groups)
 
 
 def boruta(model, seed):
@@ -147,12 +152,20 @@ def warm_up():
 
 
 BORUTA = {"AllRelevantSelector": all_relevant, "Boruta": boruta}
+IN_GROUPS = {"AllRelevantSelector with groups": all_relevant_in_groups, "Boruta": boruta}
 RFE = {"RecursiveSelector": recursive, "RFECV": rfecv}
 EACH_MODEL = ("boosting", "forest", "linear")
 LINEAR = ("linear",)
 SCALED = ("scaler + linear",)
-IN_BLOCKS = "100 real and 1,900 noise, in blocks of 20"
-in_blocks = partial(blocks, real=100, noise=1900, size=20)
+IN_BLOCKS = [
+    Job(
+        "100 real and 1,900 noise, in blocks of 20",
+        partial(blocks, real=100, noise=1900, size=20),
+        n_rows=n_rows,
+        models=("forest", "linear"),
+    )
+    for n_rows in (200, 100)
+]
 TABLES = {
     "easy": (
         BORUTA,
@@ -183,10 +196,10 @@ TABLES = {
     ),
     "wide": (
         BORUTA,
-        Job(IN_BLOCKS, in_blocks, 200, ("forest", "linear")),
-        Job(IN_BLOCKS, in_blocks, 100, ("forest", "linear")),
+        *IN_BLOCKS,
         Job("Pure noise, 2,308 columns", partial(independent, real=0, noise=2308), 63, SCALED),
     ),
+    "grouped": (IN_GROUPS, *IN_BLOCKS),
     "khan": (
         BORUTA,
         Job("Khan's 2,308 genes", contest_data.khan, 63, SCALED),

@@ -110,7 +110,10 @@ class AllRelevantSelector(RefittingSelector):
     """
 
     _needs_p_values = True
-    _to_keep_more = "No group stood out from noise. Raise alpha, or try more rows or another model."
+    _to_keep_more = (
+        "No group stood out from noise. Raise alpha, or try more rows or another model. If many "
+        "columns are correlated, pass feature_groups=correlated_groups(X, threshold=0.5)."
+    )
 
     def __init__(
         self,
