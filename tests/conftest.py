@@ -10,6 +10,9 @@ from sklearn.tree import DecisionTreeRegressor
 from permimp import permutation_importance
 
 os.environ.setdefault("MPLBACKEND", "agg")
+# pytest's workers inherit these. They fill the cores, so more threads would only wait.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile(
     "quick",
@@ -23,6 +26,7 @@ settings.register_profile(
 settings.register_profile(
     "long", settings.get_profile("quick"), derandomize=False, max_examples=150, phases=list(Phase)
 )
+settings.register_profile("few", settings.get_profile("quick"), max_examples=4)
 settings.load_profile("quick")
 
 
@@ -46,6 +50,8 @@ def compiled_code_is_ready():
 
         quiet = {"thread_count": 1, "verbose": 0, "allow_writing_files": False}
         models.append((CatBoostRegressor(2, cat_features=[0], **quiet), "trees"))
+    if os.environ.get("PYTEST_XDIST_WORKER") == "gw1":
+        models.reverse()  # two workers then share the compiling, through the cache
     for model, algorithm in models:
         permutation_importance(model.fit(X, y), X, y, algorithm=algorithm)
 
