@@ -127,8 +127,7 @@ def test_working_memory_is_honoured(algorithm, scoring):
     X, y = make_data(n=4000, p=10)
     model = (RandomForestRegressor(2, max_depth=4) if algorithm == "trees" else Ridge()).fit(X, y)
     options = {"scoring": scoring, "n_repeats": 100, "random_state": 0, "algorithm": algorithm}
-    options["feature_groups"] = [0, 1, 2, 9]
-    expected = permutation_importance(model, X, y, **options)  # its outputs are 13 MB in all
+    expected = permutation_importance(model, X, y, **options)  # its outputs are 32 MB in all
     with config_context(working_memory=4):
         result, peak = with_peak_memory(model, X, y, **options)
     assert peak < 2 * X.nbytes + 4 * 2**20
