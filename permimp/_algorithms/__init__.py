@@ -4,15 +4,14 @@ from dataclasses import replace
 from functools import partial
 
 from permimp._algorithms.base import Algorithm, OutputRequest, Unknown
-from permimp._algorithms.calling.batched import Batched
-from permimp._algorithms.calling.brute import Brute
+from permimp._algorithms.batched import Batched
+from permimp._algorithms.brute import Brute
+from permimp._algorithms.composite import Composite
 from permimp._algorithms.distances.kernel import kernel
 from permimp._algorithms.distances.neighbors import Neighbors
 from permimp._algorithms.linear.readers import linear
+from permimp._algorithms.pipeline import Choose, pipeline, selector
 from permimp._algorithms.trees import tree_algorithm
-from permimp._algorithms.wrappers.composite import Composite
-from permimp._algorithms.wrappers.cutting import pipeline, selector
-from permimp._algorithms.wrappers.pipeline import Choose
 from permimp._models.composites import is_forwarder
 from permimp._utils.errors import Declined
 

@@ -1,14 +1,13 @@
 """The contract of an algorithm: it turns donors into outputs, and knows no metric."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
-from permimp._algorithms.block import Additive, Block
 from permimp._data import Move, Table
 from permimp._models.model import Model
 from permimp._models.wrappers import flatten, unwrap
@@ -18,6 +17,75 @@ from permimp._utils.memory import Share, items_per_chunk
 
 _LARGE_BATCH = 6000  # rows; more gain little, and some models pass over them once for each tree
 _SMALL_BATCH = 1000  # rows; each batch has a cost for every column, so fewer are slow
+
+
+@dataclass(frozen=True)
+class Block:
+    """The model's outputs for some of the groups, repeats and rows that were asked for.
+
+    Each array in ``outputs`` has the shape (groups, repeats, rows, ...). A block may instead list
+    the flat positions that have ``changed``, and hold one output for each of them. All other
+    outputs are then the same as without a shuffle.
+    """
+
+    groups: Array
+    repeats: slice
+    rows: slice
+    outputs: Outputs
+    changed: Array | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        n_repeats = self.repeats.stop - self.repeats.start
+        n_rows = self.rows.stop - self.rows.start
+        return len(self.groups), n_repeats, n_rows
+
+    def pieces(self, n_predictions: int) -> Iterator["Block"]:
+        """Cut the groups into runs of about so many predictions, which fit in the cache."""
+        if self.changed is not None:
+            yield self
+            return
+        n_groups, n_repeats, n_rows = self.shape
+        for part in slices(n_groups, max(1, n_predictions // (n_repeats * n_rows))):
+            outputs = {method: values[part] for method, values in self.outputs.items()}
+            yield Block(self.groups[part], self.repeats, self.rows, outputs)
+
+    def dense(self, method: str, unshuffled: Array) -> Array:
+        """Return every output, given the outputs without a shuffle for all rows asked for."""
+        outputs = self.outputs[method]
+        if self.changed is None:
+            return outputs
+        full = np.empty(self.shape + unshuffled.shape[1:], np.result_type(outputs, unshuffled))
+        full[:] = unshuffled[self.rows]
+        full.reshape(-1, *unshuffled.shape[1:])[self.changed] = outputs
+        return full
+
+
+def assemble(
+    blocks: Iterable[Block], shape: tuple[int, ...], unshuffled: Outputs, fill: bool = False
+) -> Outputs:
+    """Join blocks, as groups × repeats × rows. With ``fill``, they need not cover every group."""
+    joined = {m: np.empty(shape + out.shape[1:], out.dtype) for m, out in unshuffled.items()}
+    if fill:
+        for method, outputs in unshuffled.items():
+            joined[method][:] = outputs
+    for block in blocks:
+        for method, outputs in unshuffled.items():
+            values = block.dense(method, outputs)
+            wider = np.result_type(joined[method], values)  # such as for a longer label
+            joined[method] = joined[method].astype(wider, copy=False)
+            joined[method][block.groups, block.repeats, block.rows] = values
+    return joined
+
+
+@dataclass(frozen=True)
+class Additive:
+    """A model whose outputs come from one sum, to which each group adds a term of its own."""
+
+    sums: Array
+    link: Callable[[str, Array], Array]  # from a method's name and sums to its outputs
+    plain: bool  # the outputs are the sums
+    step: float | None  # for a classifier, the sum above which it predicts its second class
 
 
 class Unknown(Declined):
@@ -106,7 +174,7 @@ class Hints:
     cheap_pairs: bool = False  # all pairs of row and donor cost far less than predicting them
     grain: int = 1  # predictions that make a task worth its overhead
     compiled: bool = False  # it runs numba, so the scoring may as well
-    rough: bool = False  # the model computes in float32, so its outputs have fewer exact digits
+    is_float32: bool = False  # the model computes in float32, whatever the dtype of its outputs
     additive: Additive | None = None  # if set, ``Algorithm.terms`` applies
     same_in_any_batch: bool = False  # the model is known to give equal rows the very same bits
 

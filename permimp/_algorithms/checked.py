@@ -5,15 +5,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from permimp._algorithms.base import Algorithm, OutputRequest
-from permimp._algorithms.block import Block
+from permimp._algorithms.base import Algorithm, Block, OutputRequest
 from permimp._data import Move
 from permimp._utils.arrays import Array, Outputs
 from permimp._utils.errors import Declined
-from permimp._utils.rounding import LAST_BITS, agree, scale_of
+from permimp._utils.rounding import LAST_BITS, OUTPUTS, agree, scale_of
 
-_FLOAT32_TOLERANCE = 1e-4
-_FLOAT64_TOLERANCE = 1e-8
 _ORDERED_ROWS = 512  # whose pairs are compared
 FEW_ROWS = 256  # up to here, one pair of rows can move a rank metric by a part in 10,000
 MOST_DISORDER = 1e-3  # the share of the pairs of rows that we may order otherwise than the model
@@ -22,10 +19,10 @@ MOST_DISORDER = 1e-3  # the share of the pairs of rows that we may order otherwi
 MODEL_LOCK = threading.RLock()
 
 
-def compare_outputs(method: str, ours: Array, theirs: Array, rough: bool) -> None:
+def compare_outputs(method: str, ours: Array, theirs: Array, is_float32: bool) -> None:
     """Decline unless our outputs are the model's, up to rounding."""
-    single = rough or theirs.dtype == np.float32
-    if not agree(ours, theirs, _FLOAT32_TOLERANCE if single else _FLOAT64_TOLERANCE):
+    is_float32 = is_float32 or theirs.dtype == np.float32
+    if not agree(ours, theirs, OUTPUTS.of(is_float32)):
         raise Declined(f"its outputs differ from the model's own {method}")
 
 
@@ -34,8 +31,8 @@ class CheckedAlgorithm(Algorithm):
         super().__init__(request)
         request.check_outputs_suffice()
 
-    def _compare(self, method: str, ours: Array, theirs: Array, rough: bool) -> None:
-        compare_outputs(method, ours, theirs, rough)
+    def _compare(self, method: str, ours: Array, theirs: Array, is_float32: bool) -> None:
+        compare_outputs(method, ours, theirs, is_float32)
 
     def _compare_order(self, ours: Array, theirs: Array, blurred: bool) -> None:
         """Decline if many outputs are so close that the model's own rounding decides their order.
@@ -54,10 +51,7 @@ class CheckedAlgorithm(Algorithm):
         """Decline, since a rank metric would see the model's rounding and we cannot copy that."""
         if self.request.table.n_rows <= FEW_ROWS:  # ``near_ties.py`` asks the model about such rows
             return
-        reason = "the order of the model's outputs rests on its own rounding"
-        if not self.request.insisted:
-            raise Declined(reason)
-        self.notes = [f'A rank metric may differ from that of "brute": {reason}.']
+        raise Declined("the order of the model's outputs rests on its own rounding")
 
     def _ask_model(
         self,

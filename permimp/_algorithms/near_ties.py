@@ -10,8 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from permimp._algorithms.base import Algorithm, donors_of, tiles
-from permimp._algorithms.block import Block, assemble
+from permimp._algorithms.base import Algorithm, Block, assemble, donors_of, tiles
 from permimp._algorithms.checked import FEW_ROWS, MODEL_LOCK, compare_outputs, moves_of
 from permimp._data import Move
 from permimp._utils.arrays import Array, Outputs
@@ -59,7 +58,7 @@ class NearTies(Algorithm):
         block = Block(np.array([0]), slice(0, 1), slice(0, len(rows)), outputs)
         self._settle(block, methods, [np.arange(0)], rows, rows[None, None])
         for method in methods:  # a mistake of the algorithm must not hide behind a tie
-            compare_outputs(method, ours[method], outputs[method][0, 0], self.hints.rough)
+            compare_outputs(method, ours[method], outputs[method][0, 0], self.hints.is_float32)
         return {method: values[0, 0] for method, values in outputs.items()}
 
     def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
@@ -131,7 +130,7 @@ class NearTies(Algorithm):
     def _is_close(self, method: str, ascending: Array) -> Array:
         """Tell which scores are within rounding of the next one along the last axis."""
         unshuffled = self._inner.unshuffled[method]
-        single = self.hints.rough or unshuffled.dtype == np.float32
+        is_float32 = self.hints.is_float32 or unshuffled.dtype == np.float32
         lower = ascending[..., :-1]
         # A wrapper's own code, such as an isotonic calibration, may give 1e-17 in place of 0.
         if unshuffled.min() >= 0 and unshuffled.max() <= 1 and not self.hints.rounds_by_batch:
@@ -140,7 +139,7 @@ class NearTies(Algorithm):
         else:
             size = np.abs(lower) + scale_of(unshuffled)
         with np.errstate(invalid="ignore"):  # infinite scores
-            return np.diff(ascending) < (_FLOAT32_GAP if single else _FLOAT64_GAP) * size
+            return np.diff(ascending) < (_FLOAT32_GAP if is_float32 else _FLOAT64_GAP) * size
 
     @cached_property
     def _depends_on_batch(self) -> bool:

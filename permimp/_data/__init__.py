@@ -1,16 +1,17 @@
 """The caller's data. No other package knows one container from another."""
 
+from permimp._data.association import Encoding, rank_correlations
 from permimp._data.dataset import (
     Dataset,
+    RowLabels,
     as_array,
     as_table,
     check_length,
     find_named_column,
+    label_codes,
     take_rows,
 )
-from permimp._data.encoding import Encoding, rank_correlations
 from permimp._data.groups import Groups, resolve_groups
-from permimp._data.row_labels import RowLabels, label_codes
 from permimp._data.table import Mixer, Move, Table, combine_codes, factorize
 
 __all__ = [

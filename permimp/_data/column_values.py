@@ -5,7 +5,7 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from permimp._data.encoding import column_numbers
+from permimp._data.association import column_numbers
 from permimp._data.frames import FrameTable
 from permimp._data.table import Table
 from permimp._utils.arrays import Array

@@ -8,13 +8,11 @@ from scipy import sparse
 from permimp._data.dataset import as_table
 from permimp._data.table import Table
 from permimp._utils.arrays import Array
+from permimp._utils.rounding import TRANSFORMED_VALUES
 
 _GAP = -1.2345e300  # stands for NaN, which would differ from itself
 _LARGEST_EXACT_INTEGER = 2**53  # in float64
 _SAMPLED_ROWS = 256
-# Rounding may move a value by this share of its column's spread.
-_FLOAT32_TOLERANCE = 1e-4
-_FLOAT64_TOLERANCE = 1e-9
 
 
 class Comparer:
@@ -124,7 +122,9 @@ def _tolerances(numbers: Any) -> Array:
     with np.errstate(over="ignore"):
         fits_float32 = (sample.astype(np.float32) == sample).all(axis=0)
     has_fractions = (sample != np.rint(sample)).any(axis=0)
-    shares = np.where(fits_float32 & has_fractions, _FLOAT32_TOLERANCE, _FLOAT64_TOLERANCE)
+    shares = np.where(
+        fits_float32 & has_fractions, TRANSFORMED_VALUES.float32, TRANSFORMED_VALUES.float64
+    )
     tolerances = np.zeros(numbers.shape[1])
     tolerances[columns] = shares * spreads
     return tolerances

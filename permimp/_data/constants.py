@@ -6,10 +6,10 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from scipy import sparse
 
+from permimp._data.arrays import TensorTable, tensor_to_array
 from permimp._data.dataset import as_table
 from permimp._data.frames import FrameTable, PandasTable
 from permimp._data.table import Table
-from permimp._data.tensors import TensorTable, tensor_to_array
 from permimp._utils.arrays import Array
 
 

@@ -6,9 +6,8 @@ import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 
-from permimp._data.association import MOST_COLUMNS, associations
+from permimp._data.association import MOST_COLUMNS, associations, rank_correlations
 from permimp._data.dataset import Dataset, as_table
-from permimp._data.encoding import rank_correlations
 from permimp._utils.checks import check_choice, check_share
 
 _ROUNDING = 1e-12  # so that a correlation of exactly the threshold counts

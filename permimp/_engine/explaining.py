@@ -1,5 +1,6 @@
 """What the explanations of single rows share: the background, the outputs and the result."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ import numpy as np
 from permimp._data import Dataset, Groups, Table, as_table, resolve_groups
 from permimp._data.column_values import shown_values
 from permimp._data.groups import check_disjoint
-from permimp._engine.output_setup import OutputSetup
+from permimp._engine.outputs import Observation, Outcome, observe
 from permimp._engine.reporting import notes_of
 from permimp._models.model import Model, as_model
 from permimp._models.responses import RAW_SCORE_FIRST, RESPONSE_METHODS, find_method
@@ -88,18 +89,33 @@ class ExplainedRows:
         """Tell whether every column is in a group. Any other keeps the explained row's value."""
         return sum(map(len, self.columns)) == self.table.n_columns
 
-    def set_up(self, table: Table, *, n_predictions: float, algorithm: str) -> OutputSetup:
-        """Choose an algorithm for a ``table`` that starts with ours."""
+    def observe(
+        self,
+        table: Table,
+        work: Callable[[Observation], Outcome],
+        *,
+        n_predictions: float,
+        algorithm: str,
+    ) -> tuple[Observation, Outcome]:
+        """Do some work with the outputs on a ``table`` that starts with ours."""
+
+        def sized_work(observation: Observation) -> Outcome:
+            n_outputs = observation.outputs.shape[1]
+            check_size("the number of rows in X", len(self.rows), len(self.groups), n_outputs)
+            return work(observation)
+
         try:
-            setup = OutputSetup(
-                self.model, table, self.method, n_predictions=n_predictions, algorithm=algorithm
+            return observe(
+                self.model,
+                table,
+                self.method,
+                sized_work,
+                n_predictions=n_predictions,
+                algorithm=algorithm,
             )
         except Exception:
             self._check_background()
             raise
-        n_outputs = setup.outputs.shape[1]
-        check_size("the number of rows in X", len(self.rows), len(self.groups), n_outputs)
-        return setup
 
     def _check_background(self) -> None:
         """Name the background if it is what the model refuses. The model calls any input "X"."""
@@ -121,7 +137,7 @@ class ExplainedRows:
 
     def result(
         self,
-        setup: OutputSetup,
+        observation: Observation,
         values: Array,
         base_values: Array,
         *,
@@ -130,24 +146,24 @@ class ExplainedRows:
         **fields: Any,
     ) -> Attribution:
         """Both arrays have a last axis for all the outputs. ``fields`` go to ``Attribution``."""
-        setup.warn_of_doubts(values)
+        observation.warn_of_doubts(values)
         values += 0.0  # turns -0.0 into 0.0
         lone_columns = [group[0] if len(group) == 1 else None for group in self.columns]
         table = self.table
         return Attribution(
             list(self.groups),
-            np.ascontiguousarray(setup.response.pick(values)),
-            setup.response.pick(base_values) + 0.0,
-            algorithm=setup.algorithm.name,
-            notes=[*self.notes, *notes, *notes_of(setup.algorithm)],
+            np.ascontiguousarray(observation.response.pick(values)),
+            observation.response.pick(base_values) + 0.0,
+            algorithm=observation.algorithm.name,
+            notes=[*self.notes, *notes, *notes_of(observation.algorithm)],
             _groups={name: columns.tolist() for name, columns in self.groups.items()},
             _inputs=[
                 None if j is None else shown_values(table, j, self.rows) for j in lone_columns
             ],
             _levels=[None if j is None else table.levels(j) for j in lone_columns],
             _quantity=quantity,
-            _response=setup.response.title,
-            _outputs=setup.response.names,
+            _response=observation.response.title,
+            _outputs=observation.response.names,
             **fields,
         )
 

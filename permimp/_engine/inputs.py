@@ -3,11 +3,62 @@
 from dataclasses import dataclass
 from typing import Any
 
+from permimp._algorithms import ALGORITHMS
 from permimp._data import Dataset, Groups, resolve_groups
 from permimp._models.model import Model, as_model
-from permimp._scoring.resolve import is_several, resolve_scorers
+from permimp._scoring.binding import may_be_row_mean
+from permimp._scoring.resolve import resolve_scorers
 from permimp._scoring.scorers import Scorer
+from permimp._utils.checks import check_choice, check_count, check_size
 from permimp._utils.workers import Workers
+from permimp.samplers import _Sampler
+
+
+@dataclass(frozen=True)
+class ShuffleOptions:
+    """The arguments of ``permutation_importance`` that say how to shuffle."""
+
+    n_repeats: Any = 5
+    max_samples: Any = 1.0
+    sampler: Any = None
+    intervals: Any = "auto"
+    per_row: bool = False
+    algorithm: str = "auto"
+
+    def __post_init__(self) -> None:
+        check_count("n_repeats", self.n_repeats, also=["exact"])
+        check_choice("intervals", self.intervals, ("auto", True, False))
+        check_choice("per_row", self.per_row, (True, False))
+        check_choice("algorithm", self.algorithm, ALGORITHMS)
+        if not isinstance(self.sampler, _Sampler | None):
+            raise TypeError(
+                "sampler must be None, or one of Shuffle(), Within(labels), Blocks(length) and "
+                f"Conditional() from permimp.samplers; got {self.sampler!r}."
+            )
+        if not isinstance(self.intervals, str):  # such as np.True_
+            object.__setattr__(self, "intervals", bool(self.intervals))
+
+    @property
+    def exact(self) -> bool:
+        return isinstance(self.n_repeats, str)
+
+    def check(self, scorers: list[Scorer], n_groups: int, n_rows: int) -> None:
+        """Refuse what can be refused without a model."""
+        check_size("n_repeats", n_groups, 1 if self.exact else self.n_repeats)
+        if self.per_row:
+            check_size("max_samples, or drop per_row", n_rows, n_groups)
+        for scorer in scorers:
+            self.check_row_mean(scorer.name, may_be_row_mean(scorer))
+
+    def check_row_mean(self, name: str, is_row_mean: bool) -> None:
+        if (self.exact or self.per_row) and not is_row_mean:
+            request = 'n_repeats="exact"' if self.exact else "per_row=True"
+            cure = "give n_repeats a count" if self.exact else "drop per_row"
+            raise ValueError(
+                f"{request} needs a metric that is a mean of per-row losses, such as accuracy, "
+                f"neg_log_loss, r2 or neg_mean_squared_error, and {name!r} is not one. Choose "
+                f"such a metric, or {cure}."
+            )
 
 
 @dataclass(frozen=True)
@@ -19,8 +70,7 @@ class CheckedInputs:
     groups: Groups
     scorers: list[Scorer]
     workers: Workers
-    several: bool = False  # the caller expects a dict of results
-    own_score: bool = False  # the scorer stands for the model's own ``score`` method
+    scoring: Any  # as the caller gave it
 
     @classmethod
     def of(
@@ -35,4 +85,4 @@ class CheckedInputs:
     ) -> "CheckedInputs":
         model = as_model(estimator, data.table, data.y)
         scorers = resolve_scorers(model, scoring, data)
-        return cls(model, data, groups, scorers, workers, is_several(scoring), scoring is None)
+        return cls(model, data, groups, scorers, workers, scoring)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from permimp._algorithms.base import tiles
-from permimp._engine.output_setup import OutputSetup, under_one_bar
+from permimp._engine.outputs import Observation, under_one_bar
 from permimp._scoring.tallies.outputs import AllOutputs
 from permimp._utils.arrays import Array
 from permimp._utils.memory import Share, items_per_chunk
@@ -56,20 +56,21 @@ class _Trial(NamedTuple):
     workers: Workers
 
 
+def columns_of_pair(groups: list[Array], pair: Pair) -> Array:
+    return np.concatenate([groups[group] for group in pair])
+
+
 @dataclass(frozen=True, kw_only=True)
 class Interactions:
     """Both public methods return strengths, with one column for each repeat."""
 
-    setup: OutputSetup
+    observation: Observation
     groups: list[Array]
     weights: Array | None
     link: Callable[[Array], Array] | None  # applied to every output
     n_repeats: int
     seed: int
     workers: Workers
-
-    def columns_of(self, pair: Pair) -> Array:
-        return np.concatenate([self.groups[group] for group in pair])
 
     def with_rest(self) -> Array:
         """Measure each group against all other columns."""
@@ -90,7 +91,7 @@ class Interactions:
         def corners(trial: _Trial, part: slice) -> Iterator[_Corners]:
             singles = sorted({group for pair in pairs[part] for group in pair})
             sets = [self.groups[group] for group in singles]
-            sets += [self.columns_of(pair) for pair in pairs[part]]
+            sets += [columns_of_pair(self.groups, pair) for pair in pairs[part]]
             outputs = self._outputs(trial, sets)
             alone = dict(zip(singles, outputs, strict=False))
             for (a, b), both in zip(pairs[part], outputs[len(singles) :], strict=True):
@@ -109,12 +110,12 @@ class Interactions:
     ) -> Array:
         """Average D² for some items: groups or pairs. ``corners`` yields each item's outputs."""
         batches = self._batches()
-        item_bytes = sets_per_item * len(batches[0]) * self.setup.outputs[0].nbytes
+        item_bytes = sets_per_item * len(batches[0]) * self.observation.outputs[0].nbytes
         parts = list(tiles(self.n_repeats, n_items, items_per_chunk(item_bytes, Share.BUFFER)))
         tasks = product(enumerate(batches), parts)
         n_tasks = len(batches) * len(parts)
 
-        own = self._on_scale(self.setup.outputs)
+        own = self._on_scale(self.observation.outputs)
         size = scale_of(own) + (1 if self.link else 0)  # a log's rounding does not shrink with it
         rounding = self._rounding()
         squares = np.zeros((n_items, self.n_repeats))
@@ -135,7 +136,7 @@ class Interactions:
 
     def _batches(self) -> list[Array]:
         """Cut the rows that have a weight into random batches, the largest first."""
-        n_rows, n_outputs = self.setup.outputs.shape
+        n_rows, n_outputs = self.observation.outputs.shape
         rows = np.arange(n_rows) if self.weights is None else np.flatnonzero(self.weights)
         size = np.clip(_MOST_BATCH_OUTPUTS // n_outputs, _LEAST_BATCH_ROWS, _MOST_BATCH_ROWS)
         shuffled = np.random.RandomState(self.seed).permutation(rows)
@@ -152,20 +153,20 @@ class Interactions:
     def _outputs(self, trial: _Trial, sets: list[Array]) -> Array:
         """Take each set from the donors, and return sets × repeats × rows × outputs."""
         draws = Listed(trial.rows[trial.donors][None])
-        outputs = self.setup.tally(AllOutputs, sets, draws, trial.workers, rows=trial.rows)
+        outputs = self.observation.tally(AllOutputs, sets, draws, trial.workers, rows=trial.rows)
         return self._on_scale(outputs)
 
     def _on_scale(self, outputs: Array) -> Array:
         """Keep the outputs that count, and apply the link."""
-        outputs = outputs[..., self.setup.response.columns]
+        outputs = outputs[..., self.observation.response.columns]
         return outputs if self.link is None else self.link(outputs)
 
     def _rounding(self) -> float:
         """Return how far off an output may be, as a share of its size."""
-        algorithm = self.setup.algorithm
-        outputs = algorithm.unshuffled[self.setup.method]
+        algorithm = self.observation.algorithm
+        outputs = algorithm.unshuffled[self.observation.method]
         step = precision_of(outputs) if outputs.dtype.kind == "f" else 0.0
-        if algorithm.hints.rough:
+        if algorithm.hints.is_float32:
             step = max(step, float(np.finfo(np.float32).eps))
         return max(_FLOAT64_ROUNDING, _ROUNDING_STEPS * step)
 

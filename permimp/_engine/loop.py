@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from permimp._algorithms.block import Block
-from permimp._engine.job import Job
-from permimp._engine.planning import Mode, Plan, make_plan, with_listed_draws
+from permimp._algorithms.base import Block
+from permimp._engine.planning import Job, Mode, Plan, make_plan, with_listed_draws
 from permimp._scoring.tallies.base import Scope, Tally
 from permimp._utils.arrays import Array
 from permimp._utils.workers import Workers, stop_if_cancelled

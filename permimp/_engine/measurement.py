@@ -1,125 +1,133 @@
-"""One measurement: a set-up whose outputs are scored."""
+"""One measurement: an algorithm's outputs are scored, and the scores are verified."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from permimp._algorithms import OutputRequest, choose
+from permimp._algorithms import Algorithm, OutputRequest, choose
 from permimp._data import Move, Table
+from permimp._engine.attempt import attempt
 from permimp._engine.inputs import CheckedInputs
-from permimp._engine.job import Job
-from permimp._engine.last_word import check_drops, real_scorers
 from permimp._engine.loop import run_job
-from permimp._engine.planning import with_listed_draws
+from permimp._engine.planning import Job, with_listed_draws
 from permimp._engine.reporting import deliver, make_result, meaning_of, notes_of
-from permimp._engine.setup import Setup
 from permimp._inference.standard_errors import Evidence
+from permimp._models.model import Function
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors
 from permimp._scoring.binding import Scoring
 from permimp._scoring.metrics.metric import Metric
+from permimp._scoring.resolve import call_score
+from permimp._scoring.scorers import Scorer, apply, as_score
 from permimp._scoring.tallies import tally_for
 from permimp._scoring.tallies.base import Summary
 from permimp._utils.arrays import Array, Outputs
-from permimp._utils.errors import Declined, warn
+from permimp._utils.errors import Declined
+from permimp._utils.memory import Share, items_per_chunk
+from permimp._utils.rounding import RANK_SCORE_SLACK, SCORE_SLACK, SCORES
 from permimp._utils.workers import Workers
 from permimp.samplers._draws import Draws, Listed
 
+Outcome = TypeVar("Outcome")
 
-class Measurement(Setup):
-    """Checked inputs, with an algorithm chosen for them and their baseline scores.
 
-    Call ``score`` or ``drops`` inside ``run``. The first such job is checked by a real shuffle.
+@dataclass(frozen=True)
+class Series:
+    """The like measurements of which this is one, such as those of all the folds."""
+
+    length: float = 1  # many measurements repay a wait for the compiler
+    verified: bool = False  # one of them has passed the check by a real shuffle
+
+
+ALONE = Series()
+
+
+def measure(
+    inputs: CheckedInputs,
+    work: Callable[["Measurement"], Outcome],
+    *,
+    n_trials: float,
+    algorithm: str = "auto",
+    series: Series = ALONE,
+    stream: Table | None = None,
+    needs_row_losses: bool = False,
+) -> tuple["Measurement", Outcome]:
+    """Do some work with a measurement, in the fastest way whose scores are the real scorer's.
 
     Parameters
     ----------
+    work : callable
+        It may be called again with a plainer way, so it must leave nothing behind.
     n_trials : float
-        How many groups × repeats the caller means to run, in all.
+        How many groups × repeats the work will run.
     stream : Table, optional
         Earlier rows, which only give values, followed by the rows of the inputs.
     needs_row_losses : bool
         The work cannot be done with a scorer that only gives one number.
-    check_shuffle : bool
-        False if a measurement like this one has passed that check already.
+    """
+    scoring = Scoring(inputs.scorers, inputs.model, inputs.data, is_batch=stream is not None)
+    request = OutputRequest(
+        model=inputs.model,
+        table=stream or inputs.data.table,
+        methods=scoring.methods,
+        opaque=scoring.opaque,
+        n_predictions=series.length * n_trials * inputs.data.table.n_rows,
+        ranked=scoring.ranks,
+        n_threads=inputs.workers.local_count,
+    )
+
+    def work_with(chosen: Algorithm) -> tuple[Measurement, Outcome]:
+        measurement = Measurement(inputs, scoring, chosen, keeps_shuffle=not series.verified)
+        return measurement, work(measurement)
+
+    try:
+        return attempt(request, algorithm, work_with, lambda done, own: _verify(done[0], own))
+    except Declined as reason:
+        # Even the model's own outputs get another score than the caller's scorer gives.
+        if needs_row_losses:
+            raise ValueError(
+                f"The score is not the mean of per-row losses that it seemed to be: {reason}. "
+                'Name a metric, such as scoring="r2", or give n_repeats a count and drop per_row.'
+            ) from None
+        note = f"The real scorer got whole tables, since a faster way was declined: {reason}."
+
+    scoring = Scoring(_real_scorers(inputs), inputs.model, inputs.data)
+    brute = choose(replace(request, methods=scoring.methods, opaque=scoring.opaque), "brute")
+    brute.notes.append(note)
+    return work_with(brute)
+
+
+class _Shuffle(NamedTuple):
+    """One shuffle, and the drop that we found for each metric."""
+
+    move: Move
+    drops: list[float]
+
+
+class Measurement:
+    """Checked inputs, with an algorithm for them and their baseline scores.
+
+    With ``keeps_shuffle``, one shuffle of its first job is kept, to be made again for real.
     """
 
-    metrics: list[Metric]
-
     def __init__(
-        self,
-        inputs: CheckedInputs,
-        n_trials: float,
-        algorithm: str = "auto",
-        *,
-        stream: Table | None = None,
-        needs_row_losses: bool = False,
-        check_shuffle: bool = True,
+        self, inputs: CheckedInputs, scoring: Scoring, algorithm: Algorithm, keeps_shuffle: bool
     ) -> None:
         self.inputs = inputs
-        self.scoring = Scoring(inputs.scorers, inputs.model, inputs.data, stream is not None)
-        self._needs_row_losses = needs_row_losses
-        self._checks_scores = True  # until the real scorer takes over
-        self._shuffle_is_checked = not check_shuffle
-        table = stream or inputs.data.table
-        n_rows = inputs.data.table.n_rows
-        self._rows = np.arange(table.n_rows - n_rows, table.n_rows) if stream else None
-        request = OutputRequest(
-            model=inputs.model,
-            table=table,
-            methods=self.scoring.methods,
-            opaque=self.scoring.opaque,
-            n_predictions=n_trials * n_rows,
-            ranked=self.scoring.ranks,
-            n_threads=inputs.workers.local_count,
-        )
-        super().__init__(request, algorithm)
+        self.scoring = scoring
+        self.algorithm = algorithm
+        self.shuffle: _Shuffle | None = None
+        has_known_scorer = any(scorer.recipe for scorer in scoring.scorers)
+        self._keeps_shuffle = keeps_shuffle and has_known_scorer and algorithm.mismatch != "noise"
 
-    @property
-    def several(self) -> bool:
-        """Tell whether the caller expects a dict of results."""
-        return self.inputs.several or self.scoring.returns_dict
-
-    def _prepare(self, own: Outputs | None) -> None:
-        outputs = self.algorithm.unshuffled
-        if self._rows is not None:
-            outputs = self.algorithm.baseline(self._rows)
-            own = own and {method: values[self._rows] for method, values in own.items()}
-        try:
-            metrics = self.scoring.bind(outputs, own=own if self._checks_scores else None)
-        except Declined as reason:
-            self._keep_if_named(reason)
-            metrics = self.scoring.bind(outputs)
-        self.metrics = check_baselines(metrics)
-
-    def _keep_if_named(self, reason: Declined) -> None:
-        """A fast algorithm that the caller named stays, if only a score differs."""
-        if self._name == "auto" or self.algorithm.calls_the_model:
-            raise reason
-        self.algorithm.notes.append(f'The numbers may differ from those of "brute": {reason}.')
-        self._checks_scores = False
-
-    def _fall_back(self, reason: Declined) -> None:
-        if not self.algorithm.calls_the_model:
-            super()._fall_back(reason)
-            return
-        self._checks_scores = False
-        notes = self.algorithm.notes
-        if self._needs_row_losses:
-            warn(f"The numbers may differ from scikit-learn's: {reason}.")
-            notes.append(f"The numbers may differ from scikit-learn's: {reason}.")
-            return
-        notes.append(
-            f'The real scorer got whole tables, in place of "{self.algorithm.name}": {reason}.'
-        )
-        self.scoring = Scoring(real_scorers(self.inputs), self.inputs.model, self.inputs.data)
-        self.request = replace(
-            self.request, methods=self.scoring.methods, opaque=self.scoring.opaque
-        )
-        self._use(choose(self.request, "brute"))
-        self.algorithm.notes = notes
+        # In a stream, only the last rows of the algorithm's table are scored.
+        n_earlier = algorithm.request.table.n_rows - inputs.data.table.n_rows
+        self.rows = n_earlier + np.arange(inputs.data.table.n_rows) if n_earlier else None
+        outputs = algorithm.unshuffled if self.rows is None else algorithm.baseline(self.rows)
+        self.metrics = check_baselines(scoring.bind(outputs))
 
     def score(
         self,
@@ -139,55 +147,39 @@ class Measurement(Setup):
             tallies=[tally_for(metric, draws, evidence is not None) for metric in metrics],
             groups=groups,
             draws=draws,
-            rows=self._rows if rows is None else rows,
+            rows=self.rows if rows is None else rows,
             evidence=evidence,
             per_row=per_row,
             cure="Give n_repeats a count, or lower max_samples.",
         )
         job = with_listed_draws(job)
         summaries = run_job(job, workers)
-        noisy = self.algorithm.mismatch == "noise"
-        if self._checks_scores and not (self._shuffle_is_checked or noisy):
-            try:
-                self._check_shuffle(job, summaries, metrics is self.metrics)
-            except Declined as reason:
-                self._keep_if_named(reason)
-            self._shuffle_is_checked = True
+        if self._keeps_shuffle and self.shuffle is None:
+            self.shuffle = self._pick_shuffle(job, summaries, metrics is self.metrics)
         return summaries
 
-    def _check_shuffle(self, job: Job, summaries: list[Summary], all_metrics: bool) -> None:
-        """Check the last repeat of the most important group, or else one plain shuffle of it."""
-        inputs = self.inputs
-        known = [scorer for scorer in inputs.scorers if scorer.recipe is not None]
-        if not known:  # the real scorers have seen every shuffle already
-            return
+    def _pick_shuffle(self, job: Job, summaries: list[Summary], all_metrics: bool) -> _Shuffle:
+        """Take the last repeat of the most important group, or else one plain shuffle of it."""
         top = int(np.nan_to_num(summaries[0].drops.mean(axis=1), nan=-np.inf).argmax())
-        rows = np.arange(inputs.data.table.n_rows) if self._rows is None else self._rows
+        rows = np.arange(self.inputs.data.table.n_rows) if self.rows is None else self.rows
         if all_metrics and not (job.meets_every_donor or job.draws.is_all_pairs):
-            donors = job.draws.last_repeat(top)
-            drops = [summary.drops[top, -1] for summary in summaries]
-        else:
-            donors = np.random.RandomState(0).permutation(rows)
-            draws = Listed(donors[None, None])
-            plain = Job(
-                algorithm=self.algorithm,
-                tallies=[tally_for(metric, draws, intervals=False) for metric in self.metrics],
-                groups=[job.groups[top]],
-                draws=draws,
-                rows=self._rows,
-            )
-            drops = [summary.drops[0, 0] for summary in run_job(plain, Workers())]
-        found = [pair for pair in zip(self.metrics, drops, strict=True) if not pair[0].opaque]
-        move = Move(job.groups[top], rows, donors)
-        check_drops(self.algorithm, replace(inputs, scorers=known), move, *zip(*found, strict=True))
+            move = Move(job.groups[top], rows, job.draws.last_repeat(top))
+            return _Shuffle(move, [summary.drops[top, -1] for summary in summaries])
+
+        move = Move(job.groups[top], rows, np.random.RandomState(0).permutation(rows))
+        draws = Listed(move.donors[None, None])
+        plain = Job(
+            algorithm=self.algorithm,
+            tallies=[tally_for(metric, draws, intervals=False) for metric in self.metrics],
+            groups=[move.columns],
+            draws=draws,
+            rows=self.rows,
+        )
+        return _Shuffle(move, [summary.drops[0, 0] for summary in run_job(plain, Workers())])
 
     def drops(self, groups: Sequence[Array], draws: Draws, workers: Workers) -> Array:
         """Return the fall in score, as metrics × groups × repeats."""
         return np.array([summary.drops for summary in self.score(groups, draws, workers)])
-
-    def checked_drops(self, groups: Sequence[Array], draws: Draws, workers: Workers) -> Array:
-        """Return the ``drops``, for a method that has no other work to do."""
-        return self.run(partial(self.drops, groups, draws, workers))
 
     def result(self, metric: Metric, importances: Array, **fields: Any) -> ImportanceResult:
         """Describe one metric's importances. ``fields`` go to ``make_result``."""
@@ -214,7 +206,7 @@ class Measurement(Setup):
         for metric, values in zip(self.metrics, importances, strict=True):
             meaning = meaning_of(metric, quantity=quantity, column=column, best=None)
             results.append(self.result(metric, values, meaning=meaning, errors=errors, **fields))
-        return deliver(results, self.several)
+        return deliver(results, self.inputs.scoring)
 
 
 def check_baselines(metrics: list[Metric]) -> list[Metric]:
@@ -226,3 +218,71 @@ def check_baselines(metrics: list[Metric]) -> list[Metric]:
                 "these rows, or choose another scoring."
             )
     return metrics
+
+
+def _verify(measurement: Measurement, own: Outputs) -> None:
+    """Raise ``Declined`` unless the baselines, and the drops of one shuffle, are the real ones."""
+    algorithm = measurement.algorithm
+    known = [metric for metric in measurement.metrics if not metric.opaque]
+
+    for metric in known:
+        outputs = own[metric.method]
+        if measurement.rows is not None:
+            outputs = outputs[measurement.rows]
+        if np.array_equal(outputs, metric.outputs):
+            continue
+        if _differ(algorithm, metric, metric.baseline, replace(metric, outputs=outputs).baseline):
+            raise Declined(f"its baseline {metric.name} differs from that of the model's outputs")
+
+    if measurement.shuffle is not None:
+        check_shuffle(measurement, *measurement.shuffle)
+
+
+def check_shuffle(measurement: Measurement, move: Move, drops: list[float]) -> None:
+    """Shuffle and score as scikit-learn does, and compare each metric's drop with ours."""
+    inputs = measurement.inputs
+    # The other scorers have seen every shuffle already.
+    inputs = replace(inputs, scorers=[scorer for scorer in inputs.scorers if scorer.recipe])
+    found = [pair for pair in zip(measurement.metrics, drops, strict=True) if not pair[0].opaque]
+    scores = _score_plainly(measurement.algorithm, inputs, move)
+    for (metric, drop), score in zip(found, scores, strict=True):
+        if _differ(measurement.algorithm, metric, metric.baseline - drop, score):
+            raise Declined(f"its drop in {metric.name} differs from that of a real shuffle")
+
+
+def _differ(algorithm: Algorithm, metric: Metric, ours: float, theirs: float) -> bool:
+    """Tell whether two scores differ beyond rounding. A score of NaN differs from none."""
+    slack = RANK_SCORE_SLACK if algorithm.request.ranked else SCORE_SLACK
+    tolerance = SCORES.of(algorithm.hints.is_float32 or metric.outputs.dtype == np.float32)
+    return abs(ours - theirs) > slack + tolerance * max(abs(metric.baseline), abs(theirs))
+
+
+def _real_scorers(inputs: CheckedInputs) -> list[Scorer]:
+    """Return the scorers as functions that get the caller's object and a whole table."""
+    if isinstance(inputs.model, Function):  # no scorer can call a plain function
+        return inputs.scorers
+    first = inputs.scorers[0]
+    # The ``score`` of a wrapper seldom takes weights, and that of a ranker takes no queries.
+    if inputs.scoring is None and inputs.data.weights is None and not first.takes_groups:
+        return [Scorer(first.name, call_score)]
+    return [replace(scorer, recipe=None) for scorer in inputs.scorers]
+
+
+def _score_plainly(algorithm: Algorithm, inputs: CheckedInputs, move: Move) -> list[float]:
+    """Return each scorer's score after the move, or NaN where it refuses the shuffled outputs."""
+    model = inputs.model
+    table = algorithm.request.table
+    has_room = len(move.rows) <= items_per_chunk(table.row_bytes, Share.BUFFER)
+    whole = has_room or algorithm.mismatch == "mixing"
+    if whole and len(inputs.scorers) == 1 and not isinstance(model, Function):
+        (scorer,) = _real_scorers(inputs)
+        with suppress(Exception):  # as for a home-made model without the tags that a scorer reads
+            return [as_score(apply(scorer, model.given, table.mix([move]), inputs.data), scorer)]
+
+    # Else the model gives each output once, and the real scorers get it from a stand-in.
+    scoring = Scoring(inputs.scorers, model, inputs.data)
+    if whole:
+        outputs = {method: model.call(method, table.mix([move])) for method in scoring.methods}
+    else:
+        outputs = algorithm.request.predict([move], scoring.methods)
+    return [scoring.replayed_score(scorer, outputs) for scorer in inputs.scorers]

@@ -5,19 +5,21 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from permimp._data import as_array
+from permimp._data import Table, as_array, as_table, combine_codes, factorize, rank_correlations
+from permimp._data.association import column_ranks
 from permimp._engine.inputs import CheckedInputs
-from permimp._engine.measurement import Measurement
+from permimp._engine.measurement import ALONE, Measurement, Series, measure
 from permimp._engine.reporting import make_result, meaning_of, notes_of
-from permimp._engine.tree_grids import associated_columns, grid_cells
 from permimp._models.bagging import Bag, Member, MemberModel
+from permimp._models.tree_nodes import category_splits, nodes_of, sends_left, tree_input
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, Meaning
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_size
-from permimp._utils.errors import warn
+from permimp._utils.errors import Declined, warn
 from permimp._utils.seeds import draw_seed
 from permimp._utils.workers import Workers
 from permimp.samplers._draws import Draws, WithinCellDraws, shuffles
@@ -27,6 +29,89 @@ _NO_INFERENCE = (
     "Members of an ensemble share their training rows, so they are not independent evidence. "
     "Use permutation_importance on held-out rows, or PermutationImportance with folds."
 )
+
+
+# The cells within which conditional out-of-bag importance shuffles a group.
+#
+# They are the grid that one tree's splits make on the columns that are associated with the group.
+
+
+def associated_columns(bag: Bag, member: Member, level: float) -> Array:
+    """Mark the pairs of the ensemble's input columns whose test has 1 - p > level."""
+    if bag.mixing or not hasattr(member.estimator, "tree_"):
+        raise ValueError(
+            f"conditional={level} needs members that are trees, with no Pipeline step before them "
+            "that mixes columns. Use permutation_importance with samplers.Conditional()."
+        )
+    try:
+        category_splits(nodes_of(member.estimator.tree_))
+    except Declined as reason:
+        raise ValueError(f"conditional={level} cannot read these trees: {reason}.") from None
+    dof = bag.table.n_rows - 2
+    t = stats.t.ppf((1 + level) / 2, dof)
+    associated = np.abs(rank_correlations(bag.table)) > t / np.sqrt(dof + t**2)
+    categories = bag.category_columns()
+    if len(categories):
+        found = 1 - _category_p_values(bag.table, categories) > level
+        associated[categories] = found
+        associated[:, categories] = found.T
+    return associated
+
+
+def _category_p_values(table: Table, categories: Array) -> Array:
+    """Test some columns, whose levels have no order, against all the columns.
+
+    Against numbers this is the test of Kruskal and Wallis, and against categories Pearson's.
+    """
+    ranks = column_ranks(table)
+    codes = {j: table.codes(np.array([j])) for j in categories}
+    p_values = np.ones((len(categories), table.n_columns))
+    for found, own in zip(p_values, codes.values(), strict=True):
+        counts = np.bincount(own)
+        if len(counts) == 1:
+            continue
+        totals = np.array([np.bincount(own, weights=column) for column in ranks.T])
+        explained = (totals**2 / counts).sum(axis=1) / table.n_rows
+        found[:] = stats.chi2.sf((table.n_rows - 1) * explained, len(counts) - 1)
+        for j, other in codes.items():
+            found[j] = _pearson_p_value(own, other)
+    return p_values
+
+
+def _pearson_p_value(first: Array, second: Array) -> float:
+    """Each row adds its cell's share, so no table of all pairs of levels is needed."""
+    dof = int(first.max()) * int(second.max())
+    if not dof:
+        return 1.0
+    cell = combine_codes([first, second], len(first))
+    margins = np.bincount(first)[first] * np.bincount(second)[second]
+    statistic = len(first) * (np.sum(np.bincount(cell)[cell] / margins) - 1)
+    return float(stats.chi2.sf(statistic, dof))
+
+
+def grid_cells(member: Member, table: Table, groups: list[Array], associated: Array) -> Array:
+    """Number the cells of the member's rows in ``table``, as groups × rows."""
+    nodes = nodes_of(member.estimator.tree_)
+    values = as_table(tree_input(member.estimator, table.native))
+    splits = nodes[nodes["left_child"] >= 0]
+    parts = {
+        j: _parts(splits[splits["feature"] == j], values.column(j))
+        for j in np.unique(splits["feature"]).tolist()
+    }
+    associated = associated[np.ix_(member.features, member.features)]
+    grids = []
+    for group in groups:
+        given = [j for j in parts if j not in group and associated[j, group].any()]
+        grids.append(combine_codes((parts[j] for j in given), table.n_rows))
+    return np.array(grids)
+
+
+def _parts(splits: Array, values: Array) -> Array:
+    """Give one number to the values of a column that none of its splits tells apart."""
+    if not len(category_splits(splits)):
+        return factorize(np.sort(splits["threshold"]).searchsorted(values))
+    codes, code_of_row = np.unique(np.nan_to_num(values, nan=-1).astype(int), return_inverse=True)
+    return factorize(sends_left(splits, codes).T)[code_of_row]
 
 
 @dataclass(frozen=True)
@@ -40,7 +125,7 @@ class _Outcome:
     algorithm: str
     notes: list[str]
     share_alone: float  # of the rows, in the grid of the group that has most such rows
-    passed_checks: bool
+    was_fast: bool  # the algorithm did not call the model
 
 
 def measure_out_of_bag(
@@ -79,13 +164,14 @@ def measure_out_of_bag(
 def _measure_members(job: "_MemberJob", tasks: list[tuple[Member, int]]) -> list[_Outcome]:
     """Leave out the members that have no score.
 
-    The first that has one is checked by a real shuffle. If it passes, the others need not be.
+    The first that has one is checked by a real shuffle. If a fast algorithm passes that, the
+    others need not be.
     """
     remaining = iter(tasks)
     reasons = []
     for first in map(job.measure, remaining):
         if isinstance(first, _Outcome):
-            job = replace(job, check_shuffle=not first.passed_checks)
+            job = replace(job, series=Series(verified=first.was_fast))
             others = job.inputs.workers.map(job.measure, list(remaining))
             return [first, *(other for other in others if isinstance(other, _Outcome))]
         reasons.append(first)
@@ -128,7 +214,7 @@ class _MemberJob:
     n_trials: int
     associated: Array | None
     algorithm: str
-    check_shuffle: bool = True
+    series: Series = ALONE
 
     def measure(self, task: tuple[Member, int]) -> _Outcome | ValueError:
         """Measure a member with a seed, or return why it has no score."""
@@ -142,12 +228,6 @@ class _MemberJob:
         inputs = replace(self.inputs, model=MemberModel(estimator, self.bag.ensemble), data=data)
         if _needs_two_classes(inputs) and len(np.unique(as_array(data.y))) < 2:
             return ValueError("ROC AUC is not finite, since no member has two classes out of bag.")
-        try:
-            measurement = Measurement(
-                inputs, self.n_trials, self.algorithm, check_shuffle=self.check_shuffle
-            )
-        except ValueError as undefined:
-            return undefined
 
         groups = [np.flatnonzero(np.isin(sources, group)) for group in inputs.groups.values()]
         draws: Draws = shuffles(len(rows), self.n_repeats, seed)
@@ -156,16 +236,32 @@ class _MemberJob:
             cells = grid_cells(member, table, groups, self.associated)
             draws = WithinCellDraws(cells, self.n_repeats, seed)
             share_alone = max((np.bincount(grid) == 1).sum() for grid in cells) / len(rows)
-        notes_before = notes_of(measurement.algorithm)
-        drops = measurement.checked_drops(groups, draws, Workers())
-        notes = notes_of(measurement.algorithm)
+        has_baseline = False
+
+        def find_drops(measurement: Measurement) -> Array:
+            nonlocal has_baseline
+            has_baseline = True
+            return measurement.drops(groups, draws, Workers())
+
+        try:
+            measurement, drops = measure(
+                inputs,
+                find_drops,
+                n_trials=self.n_trials,
+                algorithm=self.algorithm,
+                series=self.series,
+            )
+        except ValueError as error:
+            if has_baseline:
+                raise
+            return error
         return _Outcome(
             names=[metric.name for metric in measurement.metrics],
             meanings=[meaning_of(metric) for metric in measurement.metrics],
             baselines=[metric.baseline for metric in measurement.metrics],
             importances=drops.mean(axis=2),
             algorithm=measurement.algorithm.name,
-            notes=notes,
+            notes=notes_of(measurement.algorithm),
             share_alone=share_alone,
-            passed_checks=notes == notes_before,  # a check that fails leaves a note
+            was_fast=not measurement.algorithm.calls_the_model,
         )

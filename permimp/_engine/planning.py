@@ -5,13 +5,17 @@ numbers are the same to the last bit at any ``n_jobs``.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from permimp._engine.job import Job
-from permimp._utils.arrays import LINE, slices
+from permimp._algorithms import Algorithm
+from permimp._inference.standard_errors import Evidence
+from permimp._scoring.tallies.base import TallySpec
+from permimp._utils.arrays import LINE, Array, slices
 from permimp._utils.compiler_state import compiler_problem
 from permimp._utils.memory import Share, items_per_chunk
+from permimp.samplers._draws import Draws, EveryDonor
 
 _BYTES_PER_ROW = 96  # for y, the outputs, the positions and the sums of one group
 _DONOR_BYTES = 4
@@ -21,6 +25,38 @@ _MOST_SPANS = 8
 _LEAST_SPAN = 512  # rows
 _MOST_PREDICTIONS = 10**9
 _WORTH_COMPILING = 1e7  # predictions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Each group takes its values from the donors, and the tallies sum what the outputs do."""
+
+    algorithm: Algorithm
+    tallies: Sequence[TallySpec]
+    groups: Sequence[Array]
+    draws: Draws
+    rows: Array | None = None  # of the algorithm's table, if not all of them take part
+    evidence: Evidence | None = None  # if standard errors are wanted
+    per_row: bool = False
+    sums_per_row: int = 1  # that a tally keeps for each group, such as one for each class
+    cure: str = ""  # ends the error if there are too many pairs of row and donor
+
+    @property
+    def n_rows(self) -> int:
+        return self.algorithm.request.table.n_rows if self.rows is None else len(self.rows)
+
+    @property
+    def meets_every_donor(self) -> bool:
+        return isinstance(self.draws, EveryDonor)
+
+    @property
+    def n_repeats(self) -> int:
+        """How many donors each row meets in each group."""
+        return self.n_rows if self.meets_every_donor else self.draws.n_repeats
+
+    @property
+    def n_predictions(self) -> int:
+        return self.n_rows * len(self.groups) * self.n_repeats
 
 
 class Mode(Enum):

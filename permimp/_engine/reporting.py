@@ -10,6 +10,7 @@ from permimp._data import Groups
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, Meaning
 from permimp._scoring.metrics.metric import Metric
+from permimp._scoring.resolve import is_several
 from permimp._utils.arrays import Array
 from permimp._utils.errors import listing, warn
 
@@ -25,7 +26,12 @@ def notes_of(algorithm: Algorithm) -> list[str]:
 
 def meaning_of(metric: Metric, **changes: Any) -> Meaning:
     """Describe drops in a metric. ``changes`` are fields of ``Meaning``."""
-    usual = Meaning(metric_title=metric.title, is_loss=metric.is_loss, best=metric.best)
+    usual = Meaning(
+        metric_title=metric.title,
+        is_loss=metric.is_loss,
+        best=metric.best,
+        from_dict=metric.from_dict,
+    )
     return replace(usual, **changes)
 
 
@@ -50,7 +56,12 @@ def make_result(
     )
 
 
-def deliver(results: list[ImportanceResult], several: bool) -> Any:
+def come_by_name(results: list[ImportanceResult], scoring: Any) -> bool:
+    """Tell whether the caller gets a dict of results, as from scikit-learn."""
+    return is_several(scoring) or results[0]._meaning.from_dict
+
+
+def deliver(results: list[ImportanceResult], scoring: Any = None) -> Any:
     """Warn about what the caller should not miss, and return one result or a dict of them."""
     if any(NOISE in result.notes for result in results):
         warn(NOISE)
@@ -69,4 +80,6 @@ def deliver(results: list[ImportanceResult], several: bool) -> Any:
                 'metric such as scoring="neg_log_loss". Correlated columns may stand in for each '
                 "other: shuffle them together with feature_groups."
             )
-    return {result.scoring: result for result in results} if several else results[0]
+    if come_by_name(results, scoring):
+        return {result.scoring: result for result in results}
+    return results[0]

@@ -6,54 +6,47 @@ from functools import partial
 import numpy as np
 from sklearn.utils.random import sample_without_replacement
 
-from permimp._engine.disjoint_parts import DisjointPartErrors
-from permimp._engine.inputs import CheckedInputs
-from permimp._engine.measurement import Measurement
-from permimp._engine.options import ShuffleOptions
+from permimp._engine.errors import DisjointPartErrors, describe_errors, why_no_errors
+from permimp._engine.inputs import CheckedInputs, ShuffleOptions
+from permimp._engine.measurement import ALONE, Measurement, Series, measure
 from permimp._engine.reporting import meaning_of
-from permimp._inference import cautions
-from permimp._inference.standard_errors import Evidence, SamplingVariance, has_enough_labels
+from permimp._inference.standard_errors import Evidence
 from permimp._results.importance import ImportanceResult
-from permimp._results.records import Errors, RowDetails
+from permimp._results.records import RowDetails
 from permimp._scoring.metrics.metric import Metric
 from permimp._scoring.tallies.base import Summary
 from permimp._utils.checks import count_samples
 from permimp.samplers import Shuffle
-from permimp.samplers._draws import BlockDraws, Draws, TooFewRows
-
-LEAST_ROWS = 5  # for a standard error
+from permimp.samplers._draws import Draws, TooFewRows
 
 
 def measure_shuffles(
-    inputs: CheckedInputs, options: ShuffleOptions, seed: int
-) -> tuple[list[ImportanceResult], bool]:
-    """Return one result per metric, and whether the caller expects a dict of them."""
+    inputs: CheckedInputs, options: ShuffleOptions, seed: int, series: Series = ALONE
+) -> list[ImportanceResult]:
+    """Return one result per metric."""
     rng = np.random.RandomState(seed)
     n_rows = count_samples(options.max_samples, inputs.data.table.n_rows)
     options.check(inputs.scorers, len(inputs.groups), n_rows)
     if n_rows < inputs.data.table.n_rows:
         inputs = _sample_rows(inputs, n_rows, options, rng)
 
-    n_repeats = n_rows if options.exact else options.n_repeats
-    measurement = Measurement(
-        inputs,
-        len(inputs.groups) * n_repeats * options.n_measurements,
-        options.algorithm,
-        needs_row_losses=options.exact or options.per_row,
-        check_shuffle=options.check_shuffle,
-    )
-    for metric in measurement.metrics:
-        options.check_row_mean(metric.name, metric.by_row is not None)
-
     sampler = options.sampler or Shuffle()
     groups = list(inputs.groups.values())
+    n_repeats = n_rows if options.exact else options.n_repeats
     draws = sampler._draw(inputs.data, groups, n_repeats, rng, inputs.workers.quiet)
-    summaries = measurement.run(partial(_summarise, measurement, options, draws, seed))
-    results = [
+
+    measurement, summaries = measure(
+        inputs,
+        partial(_summarise, options=options, draws=draws, seed=seed),
+        n_trials=len(groups) * n_repeats,
+        algorithm=options.algorithm,
+        series=series,
+        needs_row_losses=options.exact or options.per_row,
+    )
+    return [
         _describe(measurement, options, draws, metric, summary)
         for metric, summary in zip(measurement.metrics, summaries, strict=True)
     ]
-    return results, measurement.several
 
 
 def _sample_rows(
@@ -74,7 +67,9 @@ def _summarise(
 ) -> list[Summary]:
     """Return each metric's drops, and their sampling variance where it is wanted."""
     inputs = measurement.inputs
-    shortages = [_shortage(draws, metric) for metric in measurement.metrics]
+    for metric in measurement.metrics:
+        options.check_row_mean(metric.name, metric.by_row is not None)
+    shortages = [why_no_errors(draws, metric) for metric in measurement.metrics]
     if options.intervals is True and any(shortages):
         raise TooFewRows(max(shortages))
 
@@ -108,21 +103,7 @@ def _describe(
 ) -> ImportanceResult:
     inputs = measurement.inputs
     notes = options.sampler._notes(draws, list(inputs.groups)) if options.sampler else []
-    shortage = _shortage(draws, metric)
-    if summary.sampling is not None and not shortage:
-        errors = Errors.of(summary.sampling, takes_mirror=True)
-        notes += _cautions(summary.sampling, inputs, draws, metric)
-        if draws.units(0) is not None:  # folds pool these scores only if they are of rows
-            errors = replace(errors, serial=np.zeros(len(inputs.groups)))
-    elif not options.intervals:
-        reason = 'It was measured with intervals=False. Use "auto" or True.'
-        errors = Errors(missing_because=reason, takes_mirror=True)
-    else:
-        reason = shortage or (
-            f"{metric.name!r} has no intervals by default, since they take extra predictions. "
-            "Measure again with intervals=True."
-        )
-        errors = Errors(missing_because=reason, takes_mirror=True)
+    errors, cautions = describe_errors(inputs, options, draws, metric, summary.sampling)
 
     row_importances = None
     row_details = None
@@ -135,45 +116,6 @@ def _describe(
         summary.drops.mean(axis=1, keepdims=True) if options.exact else summary.drops,
         meaning=meaning_of(metric, column=column, row_details=row_details),
         errors=errors,
-        notes=notes,
+        notes=notes + cautions,
         row_importances=row_importances,
     )
-
-
-def _cautions(
-    sampling: SamplingVariance, inputs: CheckedInputs, draws: Draws, metric: Metric
-) -> list[str]:
-    names = list(inputs.groups)
-    labels = inputs.data.labels
-    by_label = has_enough_labels(labels)
-    units = draws.units(0)
-    notes = cautions.few_rows(draws.n_rows, units, metric.class_sizes, metric.n_events)
-    if units is None or by_label:  # if not, the sampler's units are the evidence
-        notes += cautions.about_labels(labels)
-    notes += cautions.dominant_rows(sampling, names, by_label)
-    if isinstance(draws, BlockDraws):
-        notes += cautions.short_blocks(sampling.serial, names)
-    if units is None:
-        notes += cautions.ordered_rows(sampling.serial, names)
-    return notes
-
-
-def _shortage(draws: Draws, metric: Metric) -> str:
-    """Say why no standard error can be had, if none can."""
-    units = draws.units(0)
-    if units is not None and units.max() == 0:
-        return (
-            "A standard error needs at least two of the sampler's labels, blocks or cells, and "
-            "these rows are all in one. Measure more rows, or use smaller units."
-        )
-    if draws.n_rows < LEAST_ROWS:
-        return (
-            f"A standard error needs at least {LEAST_ROWS} rows, not {draws.n_rows}. Measure more "
-            "rows."
-        )
-    if (metric.class_sizes == 1).any() and (metric.class_sizes > 1).sum() < 2:
-        return (
-            f"A standard error for {metric.name!r} needs two rows of each class, and the rarest "
-            "class is in 1. Measure more rows."
-        )
-    return ""

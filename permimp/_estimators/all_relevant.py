@@ -13,13 +13,18 @@ from permimp._data.grouping import correlated_groups
 from permimp._engine.reporting import deliver
 from permimp._estimators.ordered_rows import warn_about_ordered_rows
 from permimp._estimators.refitting import RefittingSelector, SelectionJob
-from permimp._estimators.rounds import Rounds, draw_folds, with_shuffled
-from permimp._estimators.shadows import confirm_by_shadows, needs_shadows
-from permimp._estimators.shortlist import confirm_by_shortlist, needs_shortlist
-from permimp._inference.p_values import correct
+from permimp._estimators.relevance import (
+    Rounds,
+    confirm_by_shadows,
+    confirm_by_shortlist,
+    draw_folds,
+    needs_shadows,
+    needs_shortlist,
+    with_shuffled,
+)
+from permimp._inference.intervals import correct
 from permimp._inference.standard_errors import LEAST_LABELS
-from permimp._refitting.folds import DEFAULT_FOLDS, is_count
-from permimp._refitting.splitting import FoldSource
+from permimp._refitting.folds import DEFAULT_FOLDS, FoldSource, is_count
 from permimp._results.charts.selection import draw_rounds
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, check_share
@@ -171,7 +176,7 @@ class AllRelevantSelector(RefittingSelector):
             job = replace(job, cv=_with_whole_labels(job.cv, self.cv or DEFAULT_FOLDS))
         job = replace(job, refits=job.refits.expecting(_USUAL_MEASUREMENTS))
         rounds = self._play_rounds(job)
-        deliver(rounds.results[:1], several=False)  # in later rounds, all importances may be 0
+        deliver(rounds.results[:1])  # in later rounds, all importances may be 0
 
         if len(rounds.results) - 1 not in rounds.confirmed.values():
             job = replace(job, refits=job.refits.after(rounds.results[0]))

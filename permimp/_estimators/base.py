@@ -1,7 +1,7 @@
 """What the selectors share: routing, ``transform``, prediction and tags."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -15,14 +15,48 @@ from sklearn.utils.metadata_routing import UNUSED, MetadataRouter, MethodMapping
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from permimp._data import Dataset, Table, as_table
-from permimp._models.kinds import RESPONSES, tags_of
-from permimp._models.wrappers import may_take_nan, unwrap
-from permimp._refitting.fitting import Trainer, warn_about_offsets
-from permimp._refitting.rankers import with_queries
+from permimp._data import Dataset, Groups, Table, as_table, find_named_column
+from permimp._models.wrappers import RESPONSES, may_take_nan, tags_of, unwrap
+from permimp._refitting.fitting import Trainer, qid_column, warn_about_offsets, with_queries
 from permimp._utils.arrays import Array
-from permimp._utils.cloning import make_cloneable
 from permimp._utils.errors import warn
+from permimp._utils.seeds import make_cloneable
+
+
+def set_apart(
+    always_keep: Any, groups: Groups, estimator: Any, data: Dataset
+) -> tuple[Groups, Groups]:
+    """Return the groups that are always kept, and the candidates. No group is cut in two."""
+    is_kept = np.zeros(data.table.n_columns, dtype=bool)
+    for item in _items(always_keep):
+        if isinstance(item, str) and item in groups:
+            is_kept[groups[item]] = True
+        else:
+            is_kept[find_named_column(item, data, "always_keep")] = True
+    qid = qid_column(estimator, data)
+    if qid is not None:
+        is_kept[qid] = True
+
+    kept = {name: columns for name, columns in groups.items() if is_kept[columns].any()}
+    candidates = {name: columns for name, columns in groups.items() if name not in kept}
+    if not candidates:
+        raise ValueError(
+            "always_keep reaches every group of columns, so nothing is left to select from. "
+            "Name fewer columns."
+        )
+    return kept, candidates
+
+
+def _items(always_keep: Any) -> list[Any]:
+    """List the names and positions. An inner tuple stays whole, as the label of a column."""
+    if always_keep is None:
+        return []
+    if isinstance(always_keep, str) or not isinstance(always_keep, Iterable):
+        return [always_keep]
+    items: list[Any] = []
+    for item in always_keep:
+        items += [item] if isinstance(item, tuple | None) else _items(item)
+    return items
 
 
 def _model_has(name: str) -> Callable[["BaseSelector"], bool]:

@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,10 +10,11 @@ from sklearn.base import BaseEstimator
 from permimp._algorithms import ALGORITHMS
 from permimp._data import Dataset, Table, as_array, as_table, resolve_groups
 from permimp._engine.inputs import CheckedInputs
-from permimp._engine.measurement import Measurement
+from permimp._engine.measurement import Measurement, measure
 from permimp._engine.reporting import meaning_of
 from permimp._results.records import Errors
 from permimp._scoring.binding import may_be_row_mean
+from permimp._scoring.resolve import is_several
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice, check_count, check_share
 from permimp._utils.errors import listing
@@ -108,7 +108,7 @@ class IncrementalImportance(BaseEstimator):
         inputs = CheckedInputs.of_groups(
             self.estimator, data, self.scoring, state["groups"], workers
         )
-        if inputs.several or not may_be_row_mean(inputs.scorers[0]):
+        if is_several(self.scoring) or not may_be_row_mean(inputs.scorers[0]):
             raise ValueError(_NOT_PER_ROW.format(self.scoring))
 
         rows = np.arange(table.n_rows - data.table.n_rows, table.n_rows)
@@ -154,18 +154,27 @@ class IncrementalImportance(BaseEstimator):
         model.earlier_labels = state.get("labels")
         # A batch may lack a class, which scikit-learn's own metrics would refuse.
         inputs = replace(inputs, scorers=[inputs.scorers[0].for_classes(model.classes)])
-        measurement = Measurement(
-            inputs, len(groups), self.algorithm, stream=table, needs_row_losses=True
+
+        def find_rises(measurement: Measurement) -> Array | None:
+            rule = measurement.metrics[0].by_row
+            if rule is None or not rule.standalone:
+                raise ValueError(_NOT_PER_ROW.format(self.scoring))
+            draws = Listed(donors[None, None])
+            return measurement.score(groups, draws, inputs.workers, per_row=True)[0].rises
+
+        measurement, rises = measure(
+            inputs,
+            find_rises,
+            n_trials=len(groups),
+            algorithm=self.algorithm,
+            stream=table,
+            needs_row_losses=True,
         )
         if nameless and model.classes is not None:
             _remember_classes(state, as_array(inputs.data.y), model.classes)
-        rule = measurement.metrics[0].by_row
-        if rule is None or not rule.standalone:
-            raise ValueError(_NOT_PER_ROW.format(self.scoring))
-        draws = Listed(donors[None, None])
-        score = partial(measurement.score, groups, draws, inputs.workers, per_row=True)
-        rises = measurement.run(score)[0].rises
         (metric,) = measurement.metrics
+        rule = metric.by_row
+        assert rule is not None
         assert rises is not None
 
         keep = 1 - self.smoothing

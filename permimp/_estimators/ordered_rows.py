@@ -8,7 +8,7 @@ from scipy import stats
 
 from permimp._data import factorize
 from permimp._estimators.refitting import SelectionJob
-from permimp._estimators.rounds import Rounds
+from permimp._estimators.relevance import Rounds
 from permimp._inference import cautions
 from permimp._inference.row_order import RowOrder
 from permimp._refitting.folds import split_target

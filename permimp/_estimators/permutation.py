@@ -10,18 +10,15 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from permimp._data import Dataset, Groups, Table, resolve_groups
-from permimp._engine.inputs import CheckedInputs
-from permimp._engine.options import ShuffleOptions
+from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.out_of_bag import measure_out_of_bag
 from permimp._engine.reporting import deliver
 from permimp._engine.shuffling import measure_shuffles
-from permimp._estimators.always_keep import set_apart
-from permimp._estimators.base import BaseSelector
+from permimp._estimators.base import BaseSelector, set_apart
 from permimp._estimators.selection import Selection, by_column
 from permimp._models.bagging import check_bagged
 from permimp._models.columns import ColumnsChanged
-from permimp._models.kinds import is_fitted
-from permimp._models.wrappers import is_frozen
+from permimp._models.wrappers import is_fitted, is_frozen
 from permimp._refitting.fitting import (
     Trainer,
     check_one_metric,
@@ -212,7 +209,7 @@ class PermutationImportance(BaseSelector):
         means, stds = by_column(result, data.table.n_columns)
         self._store(
             data,
-            result_=deliver([result], several=False),
+            result_=deliver([result]),
             feature_importances_=means,
             feature_importances_std_=stds,
             estimator_=model,
@@ -228,8 +225,8 @@ class PermutationImportance(BaseSelector):
             inputs = CheckedInputs.of_groups(self.estimator, data, scoring, groups, workers)
         except ColumnsChanged as error:
             raise ValueError(f"{error} {_NEVER_REFITTED}") from None
-        results, several = measure_shuffles(inputs, options, draw_seed(rng))
-        check_one_metric(self.scoring, several)
+        results = measure_shuffles(inputs, options, draw_seed(rng))
+        check_one_metric(self.scoring, results)
         return results[0]
 
     def _measure_out_of_bag(
@@ -242,7 +239,7 @@ class PermutationImportance(BaseSelector):
         model = trainer.fit()
         inputs = CheckedInputs.of_groups(model, trainer.data, scoring, groups, workers)
         results = measure_out_of_bag(inputs, int(self.n_repeats), rng, None, self.algorithm)
-        check_one_metric(self.scoring, gave_several=len(results) > 1)
+        check_one_metric(self.scoring, results)
         return model, results[0]
 
     def _warn_if_fitted(self) -> None:

@@ -1,21 +1,24 @@
 """The selector that finds the fewest groups that score as well as any."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from permimp._data import Groups
+from permimp._data import Groups, RowLabels
 from permimp._engine.reporting import deliver
-from permimp._estimators.curve import FoldCurve, choose_size
 from permimp._estimators.refitting import RefittingSelector, SelectionJob
+from permimp._inference.standard_errors import LEAST_LABELS
 from permimp._refitting.folds import Folds
 from permimp._refitting.refits import Refits
 from permimp._results.charts.selection import draw_curve
 from permimp._results.importance import ImportanceResult
+from permimp._scoring.metrics.metric import Metric
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, is_integer
 from permimp._utils.seeds import draw_seed
@@ -262,9 +265,36 @@ def _order_by_elimination(
             break  # the model needs more columns than these, but the choice is made already
         refits = refits.after(result)
         if size == len(order) > 1:
-            deliver([result], several=False)  # for its warnings
+            deliver([result])  # for its warnings
         order[:size] = _best_first(result)
     return order
+
+
+@dataclass(frozen=True)
+class FoldCurve:
+    """One fold's scores, smallest size first. Only a per-row loss has the last two fields."""
+
+    scoring: str  # the metric, in words
+    scores: Array
+    rows: Array
+    losses: Array | None = None  # sizes × rows, weighted
+    mass: Array | None = None  # each row's share of the metric's denominator, with mean 1
+
+    @classmethod
+    def of(cls, metrics: Sequence[Metric], rows: Array) -> Self:
+        first = metrics[0]
+        name = first.title or first.name
+        if first.title and first.is_loss:
+            name += ", negated"
+        scores = np.array([metric.baseline for metric in metrics])
+        losses = []
+        for metric in metrics:
+            rule = metric.by_row
+            if rule is None:
+                return cls(name, scores, rows)
+            losses.append(rule.weights * metric.row_losses())
+            mass = rule.weights if rule.mass is None else rule.mass  # the same at every size
+        return cls(name, scores, rows, np.array(losses), mass)
 
 
 class _CurveTask(NamedTuple):
@@ -292,3 +322,40 @@ def _curve_of_fold(refits: Refits, groups: Groups, sizes: list[int], task: _Curv
 
 
 RecursiveSelector.__module__ = "permimp"
+
+
+def choose_size(folds: Sequence[FoldCurve], rule: str, labels: RowLabels | None = None) -> int:
+    """Return the place of the best size, or of the smallest within one standard error of it."""
+    scores = np.array([fold.scores for fold in folds])
+    best = int(scores.mean(axis=0).argmax())
+    if rule == "best":
+        return best
+    gaps = scores[:, best, None] - scores  # folds × sizes
+    terms = _error_terms(folds, gaps, best, labels)
+    n_units = len(terms)
+    variance = np.square(terms).sum(axis=0) * n_units / max(n_units - 1, 1)
+    return int(np.argmax(gaps.mean(axis=0) <= np.sqrt(variance)))
+
+
+def _error_terms(
+    folds: Sequence[FoldCurve], gaps: Array, best: int, labels: RowLabels | None
+) -> Array:
+    """Return what each unit of evidence adds to the error of the mean gaps, as units × sizes.
+
+    A unit is a label or else a row, however often it is held out. If the metric has no loss for
+    each row, a unit is a fold.
+    """
+    mean_gaps = gaps.mean(axis=0)
+    by_row = []
+    for fold in folds:
+        if fold.losses is None or fold.mass is None:
+            return (gaps - mean_gaps) / len(folds)
+        row_gaps = fold.losses - fold.losses[best]
+        by_row.append((row_gaps - np.outer(mean_gaps, fold.mass)) / len(fold.rows))
+
+    units = np.concatenate([fold.rows for fold in folds])
+    if labels is not None and labels.n_labels >= LEAST_LABELS:
+        units = labels.codes[units]
+    units = np.unique(units, return_inverse=True)[1]
+    by_unit = [np.bincount(units, terms) for terms in np.hstack(by_row)]
+    return np.transpose(by_unit) / len(folds)

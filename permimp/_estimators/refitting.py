@@ -11,15 +11,13 @@ from sklearn.utils.validation import check_is_fitted
 from permimp._data import Dataset, Groups, Table, as_table, resolve_groups
 from permimp._data.constants import add_constants
 from permimp._data.groups import check_disjoint
-from permimp._engine.options import ShuffleOptions
-from permimp._estimators.always_keep import set_apart
-from permimp._estimators.base import BaseSelector
+from permimp._engine.inputs import ShuffleOptions
+from permimp._estimators.base import BaseSelector, set_apart
 from permimp._models.wrappers import is_frozen, layers
 from permimp._refitting.fitting import Trainer, check_one_metric, check_refittable, is_classifier
-from permimp._refitting.folds import split_target
+from permimp._refitting.folds import FoldSource, split_target
 from permimp._refitting.loop import Runner
 from permimp._refitting.refits import Refits
-from permimp._refitting.splitting import FoldSource
 from permimp._refitting.subsets import Fitted, Subset, fit_subset
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice

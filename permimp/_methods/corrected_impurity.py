@@ -10,7 +10,7 @@ from permimp._data import Dataset, resolve_groups
 from permimp._engine.reporting import deliver, make_result
 from permimp._models.columns import column_options
 from permimp._models.own_importances import cut_at_last_step, sum_by_group
-from permimp._models.pipelines import PipelineCut
+from permimp._models.pipelines.cut import PipelineCut
 from permimp._models.wrappers import final_estimator
 from permimp._refitting.fitting import Trainer, check_refittable
 from permimp._results.importance import ImportanceResult
@@ -80,7 +80,7 @@ def corrected_impurity_importance(
             takes_mirror=True,
         ),
     )
-    return deliver([result], several=False)
+    return deliver([result])
 
 
 def _check_model(model: Any) -> None:

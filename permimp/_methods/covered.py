@@ -9,9 +9,9 @@ from scipy import optimize, stats
 from sklearn.covariance import ledoit_wolf
 
 from permimp._data import Dataset, as_array, factorize
-from permimp._data.encoding import column_numbers
+from permimp._data.association import column_numbers
 from permimp._engine.inputs import CheckedInputs
-from permimp._engine.measurement import Measurement, check_baselines
+from permimp._engine.measurement import Measurement, check_baselines, measure
 from permimp._engine.reporting import deliver, meaning_of
 from permimp._results.records import Errors
 from permimp._utils.arrays import Array
@@ -73,8 +73,12 @@ def covered_importance(
     donors = np.tile(np.arange(len(scores), dtype=np.int32), (1, n_repeats, 1))
     for rows, drawn in product(parts, donors[0]):
         drawn[rows] = rng.permutation(rows)
-    measurement = Measurement(inputs, len(groups) * n_repeats, algorithm)
-    plain_drops = measurement.run(partial(_drops_by_part, measurement, parts, donors))
+    measurement, plain_drops = measure(
+        inputs,
+        partial(_drops_by_part, parts=parts, donors=donors),
+        n_trials=len(groups) * n_repeats,
+        algorithm=algorithm,
+    )
     results = []
     for metric, plain in zip(measurement.metrics, plain_drops, strict=True):
         covered, fit = _add_back(plain, means)
@@ -84,7 +88,7 @@ def covered_importance(
         results.append(
             measurement.result(metric, covered, notes=[note], meaning=meaning, errors=errors)
         )
-    return deliver(results, measurement.several)
+    return deliver(results, scoring)
 
 
 def _drops_by_part(measurement: Measurement, parts: list[Array], donors: Array) -> list[Array]:

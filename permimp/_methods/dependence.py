@@ -10,10 +10,10 @@ from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 
 from permimp._algorithms import ALGORITHMS
 from permimp._data import Dataset, Groups, Table, as_table, resolve_groups
-from permimp._data.encoding import column_numbers
+from permimp._data.association import column_numbers
 from permimp._data.groups import check_disjoint
 from permimp._engine.inputs import CheckedInputs
-from permimp._engine.measurement import Measurement
+from permimp._engine.measurement import measure
 from permimp._engine.reporting import make_result
 from permimp._refitting.fitting import Trainer, check_refittable, is_classifier
 from permimp._refitting.subsets import fit_subset
@@ -190,9 +190,13 @@ class _Dependence:
         inputs = CheckedInputs.of_groups(
             fitted, subset.take(trainer.data, test), scoring, placed, Workers()
         )
-        measurement = Measurement(inputs, len(placed) * self.n_repeats, self.algorithm)
         draws = shuffles(len(test), self.n_repeats, self.seed)
-        drops = measurement.checked_drops([*placed.values()], draws, Workers())[0]
+        measurement, drops = measure(
+            inputs,
+            lambda each: each.drops([*placed.values()], draws, Workers())[0],
+            n_trials=len(placed) * self.n_repeats,
+            algorithm=self.algorithm,
+        )
         chance = np.bincount(y[test]).max() / len(test) if is_category else 0
         score = (measurement.metrics[0].baseline - chance) / (1 - chance)
         return score, drops / (1 - chance), measurement.algorithm.name

@@ -13,16 +13,20 @@ from permimp._engine.inputs import CheckedInputs
 from permimp._engine.measurement import check_baselines
 from permimp._engine.reporting import deliver, make_result, meaning_of
 from permimp._inference.standard_errors import Evidence, SamplingVariance
-from permimp._refitting.fitting import Trainer, check_refittable, scorers_before_fit
+from permimp._refitting.fitting import (
+    Trainer,
+    check_refittable,
+    qid_column,
+    scorers_before_fit,
+    with_queries,
+)
 from permimp._refitting.folds import make_folds
 from permimp._refitting.loop import FoldTask, Runner, fit_and_measure, pool
-from permimp._refitting.rankers import qid_column, with_queries
 from permimp._refitting.subsets import Fitted
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, Meaning
 from permimp._scoring.binding import Scoring
 from permimp._scoring.metrics.metric import Metric
-from permimp._scoring.resolve import is_several
 from permimp._utils.arrays import Array
 from permimp._utils.seeds import draw_seed
 from permimp._utils.workers import Workers
@@ -100,7 +104,7 @@ def drop_column_importance(
             by_fold.append([_compare(measured, held_out, *scores) for scores in by_metric])
         next(outcomes, None)  # lets joblib finish
     results = pool(by_fold, folds, data, of_learner=True)
-    return deliver(results, several=is_several(scoring) or len(results) > 1)
+    return deliver(results, scoring)
 
 
 @dataclass(frozen=True)

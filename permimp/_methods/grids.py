@@ -1,18 +1,29 @@
 """The values of a group at which its partial dependence is read."""
 
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from permimp._data import Table
+from permimp._data import Groups, Table, as_table
 from permimp._data.column_values import ColumnValues, is_flat
+from permimp._engine.attempt import check_shuffled_outputs
+from permimp._engine.outputs import Observation, check_predictions, for_every_row, observe
 from permimp._results.records import CurveDetails
-from permimp._scoring.tallies.outputs import weighted_std
-from permimp._utils.arrays import Array
+from permimp._scoring.tallies.outputs import MeanOverRows, weighted_std
+from permimp._utils.arrays import Array, slices
+from permimp._utils.checks import check_size
+from permimp._utils.memory import Share, items_per_chunk
+from permimp._utils.workers import Workers
 
 _MOST_POINTS = 200  # that are kept of an exact curve
 _DECILES = np.linspace(0.1, 0.9, 9)
 _CENTRAL_RANGE = np.array([0.025, 0.975])
+
+_USUAL_SIZE = 20  # values of each column
+
+Surface = tuple[Array, Array, Array]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,3 +116,86 @@ def _sampled_grid(codes: Array, weights: Array, size: int) -> Grid:
     first_rows = np.unique(codes, return_index=True)[1]
     donors = np.sort(first_rows[shares > 0])  # codes differ between containers, but rows do not
     return Grid(donors=donors, shares=shares[codes[donors]])
+
+
+# The partial dependence of two columns, at every pair of values from their grids.
+#
+# No row of X need have such a pair. So rows that do are built and put below X, to serve as donors.
+
+
+class _Mesh(NamedTuple):
+    columns: Array
+    values: list[Array]  # of each column
+    donors: Array  # 2 × points: the rows that give each column's value
+
+
+def find_surfaces(
+    observation: Observation,
+    groups: Groups,
+    weights: Array,
+    *,
+    size: int | None,
+    algorithm: str,
+    workers: Workers,
+) -> tuple[dict[str, Surface], list[str]]:
+    """Return the surface of each group of two columns, and the notes of the algorithms."""
+    table = observation.algorithm.request.table
+    meshes = {
+        name: _make_mesh(table, columns, weights, size or _USUAL_SIZE)
+        for name, columns in groups.items()
+        if len(columns) == 2 and all(is_flat(table, j) for j in columns)
+    }
+    n_predictions = table.n_rows * sum(mesh.donors.shape[1] for mesh in meshes.values())
+    if size is not None:
+        check_predictions(n_predictions, "Lower grid_resolution, or pass a sample of the rows.")
+
+    def mean_outputs(mesh: _Mesh, points: slice) -> Array:
+        built = table.scramble(list(mesh.columns[:, None]), mesh.donors[:, points])
+        both = table.append(as_table(built))
+        extended, means = observe(
+            observation.algorithm.request.model,
+            both,
+            observation.method,
+            partial(_mean_outputs, columns=mesh.columns, weights=weights, workers=workers),
+            n_predictions=n_predictions,
+            algorithm=algorithm,
+        )
+        notes.extend(extended.algorithm.notes)
+        return means
+
+    surfaces = {}
+    notes: list[str] = []
+    points_at_once = items_per_chunk(
+        max(table.row_bytes, observation.outputs[0].nbytes), Share.BUFFER
+    )
+    for name, mesh in meshes.items():
+        first, second = mesh.values
+        parts = list(slices(mesh.donors.shape[1], points_at_once))
+        if parts:  # none if a column has only missing values
+            means = np.concatenate([mean_outputs(mesh, points) for points in parts])
+            means = means.reshape(len(first), len(second), -1)
+            surfaces[name] = first, second, observation.response.pick(means)
+    return surfaces, notes
+
+
+def _make_mesh(table: Table, columns: Array, weights: Array, size: int) -> _Mesh:
+    values = []
+    rows = []
+    for j in columns:
+        column = ColumnValues(table, j, weights)
+        ranks = column.grid(size)
+        values.append(column.values_at(ranks))
+        rows.append(column.rows[ranks])
+    check_size("grid_resolution", *map(len, rows))
+    return _Mesh(columns, values, np.array(np.meshgrid(*rows, indexing="ij")).reshape(2, -1))
+
+
+def _mean_outputs(
+    observation: Observation, columns: Array, weights: Array, workers: Workers
+) -> Array:
+    """Give the rows of X the values of each row that was put below them, in turn."""
+    rows = np.arange(len(weights))
+    draws = for_every_row(np.arange(len(rows), len(observation.outputs)), len(rows))
+    changes = observation.tally(MeanOverRows, [columns], draws, workers, rows=rows, weights=weights)
+    check_shuffled_outputs(observation.algorithm, columns)
+    return weights @ observation.outputs[rows] + changes[0]

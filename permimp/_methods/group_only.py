@@ -6,7 +6,7 @@ import numpy as np
 
 from permimp._data import Dataset
 from permimp._engine.inputs import CheckedInputs
-from permimp._engine.measurement import Measurement
+from permimp._engine.measurement import measure
 from permimp._utils.checks import check_count, check_size
 from permimp._utils.workers import Workers
 from permimp.samplers._draws import shuffles
@@ -44,8 +44,12 @@ def group_only_importance(
     draws = shuffles(data.table.n_rows, n_repeats, random_state)
     everything = np.arange(data.table.n_columns)
     others = [np.delete(everything, columns) for columns in inputs.groups.values()]
-    measurement = Measurement(inputs, (len(others) + 1) * n_repeats, algorithm)
-    drops = measurement.checked_drops([everything, *others], draws, inputs.workers)
+    measurement, drops = measure(
+        inputs,
+        lambda each: each.drops([everything, *others], draws, inputs.workers),
+        n_trials=(len(others) + 1) * n_repeats,
+        algorithm=algorithm,
+    )
     return measurement.deliver_without_inference(
         drops[:, :1] - drops[:, 1:],
         "group_only_importance",

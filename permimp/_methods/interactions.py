@@ -10,9 +10,9 @@ from sklearn.utils.random import sample_without_replacement
 
 from permimp._data import Dataset, Groups, resolve_groups
 from permimp._data.groups import unique_names
-from permimp._engine.interactions import Interactions, Pair
-from permimp._engine.last_word import check_shuffled_outputs
-from permimp._engine.output_setup import OutputSetup
+from permimp._engine.attempt import check_shuffled_outputs
+from permimp._engine.interactions import Interactions, Pair, columns_of_pair
+from permimp._engine.outputs import Observation, observe
 from permimp._engine.reporting import make_result, notes_of
 from permimp._models.model import as_model
 from permimp._models.responses import RAW_SCORE_FIRST, RESPONSE_METHODS, find_method, log_link
@@ -107,31 +107,32 @@ def interaction_importance(
     link = log_link(model) if response_method == "auto" else None
     data = _sample_rows(data, max_samples, rng)
     n_predictions = n_sets * n_repeats * data.table.n_rows
-    setup = OutputSetup(model, data.table, method, n_predictions=n_predictions, algorithm=algorithm)
-    interactions = Interactions(
-        setup=setup,
-        groups=columns,
-        weights=data.weights,
-        link=link,
-        n_repeats=n_repeats,
-        seed=seed,
-        workers=workers,
-    )
 
-    def measure() -> tuple[list[Pair] | None, Array]:
+    def measure(observation: Observation) -> tuple[list[Pair] | None, Array]:
+        interactions = Interactions(
+            observation=observation,
+            groups=columns,
+            weights=data.weights,
+            link=link,
+            n_repeats=n_repeats,
+            seed=seed,
+            workers=workers,
+        )
         if wanted == "rest":
-            return None, interactions.with_rest()
-        chosen = wanted if isinstance(wanted, list) else _screen(interactions, wanted)
-        return chosen, interactions.of_pairs(chosen)
-
-    def check_strongest(found: tuple[list[Pair] | None, Array]) -> None:
-        chosen, strengths = found
+            chosen = None
+            strengths = interactions.with_rest()
+        else:
+            chosen = wanted if isinstance(wanted, list) else _screen(interactions, wanted)
+            strengths = interactions.of_pairs(chosen)
         top = int(strengths.mean(axis=1).argmax())
-        moved = columns[top] if chosen is None else interactions.columns_of(chosen[top])
-        check_shuffled_outputs(setup.algorithm, moved)
+        moved = columns[top] if chosen is None else columns_of_pair(columns, chosen[top])
+        check_shuffled_outputs(observation.algorithm, moved)
+        return chosen, strengths
 
-    chosen, strengths = setup.run(measure, check_strongest)
-    setup.warn_of_doubts(strengths)
+    observation, (chosen, strengths) = observe(
+        model, data.table, method, measure, n_predictions=n_predictions, algorithm=algorithm
+    )
+    observation.warn_of_doubts(strengths)
 
     names = list(groups)
     members: dict[str, tuple[str, ...]] = {}
@@ -141,18 +142,18 @@ def interaction_importance(
         titles = unique_names(f"{names[a]} × {names[b]}" for a, b in chosen)
         by_title = dict(zip(titles, chosen, strict=True))
         members = {title: (names[a], names[b]) for title, (a, b) in by_title.items()}
-        measured = {title: interactions.columns_of(pair) for title, pair in by_title.items()}
+        measured = {title: columns_of_pair(columns, pair) for title, pair in by_title.items()}
     return make_result(
         measured,
         strengths,
         baseline=np.nan,
         scoring=method,
-        algorithm=setup.algorithm.name,
-        notes=_notes_on_count(wanted, len(groups), len(measured)) + notes_of(setup.algorithm),
+        algorithm=observation.algorithm.name,
+        notes=_notes_on_count(wanted, len(groups), len(measured)) + notes_of(observation.algorithm),
         rows=data.positions,
         meaning=Meaning(
             quantity="strength of interaction in the {metric}",
-            metric_title="log of the prediction" if link else setup.response.title,
+            metric_title="log of the prediction" if link else observation.response.title,
             pairs=members,
         ),
         errors=Errors(

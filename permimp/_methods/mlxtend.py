@@ -1,6 +1,7 @@
 """Permutation importance with the signature and the draws of mlxtend."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from sklearn.metrics import make_scorer
 
 from permimp._data import Dataset
 from permimp._engine.inputs import CheckedInputs
-from permimp._engine.measurement import Measurement
+from permimp._engine.measurement import Measurement, measure
 from permimp._engine.reporting import deliver
 from permimp._utils.arrays import Array, slices
 from permimp._utils.checks import check_count, check_size
@@ -60,9 +61,21 @@ def feature_importance_permutation(
         predict_method, Dataset.check(X, y), scoring, feature_groups, Workers()
     )
     groups = list(inputs.groups.values())
-    n_rows = inputs.data.table.n_rows
     check_size("num_rounds", len(groups), num_rounds)
-    measurement = Measurement(inputs, len(groups) * num_rounds)
+    measurement, drops = measure(
+        inputs,
+        lambda each: _drops(each, groups, num_rounds, deepcopy(rng)),
+        n_trials=len(groups) * num_rounds,
+    )
+    result = deliver([measurement.result(measurement.metrics[0], drops)])
+    return result.importances_mean, result.importances
+
+
+def _drops(
+    measurement: Measurement, groups: list[Array], num_rounds: int, rng: np.random.RandomState
+) -> Array:
+    """Draw the orders as mlxtend does: round after round, a new one for each group."""
+    n_rows = measurement.inputs.data.table.n_rows
     drops = np.empty((len(groups), num_rounds))
     order_bytes = np.dtype(np.int32).itemsize * n_rows
     for rounds in slices(num_rounds, items_per_chunk(order_bytes * len(groups), Share.DONORS)):
@@ -71,7 +84,5 @@ def feature_importance_permutation(
             donors = np.empty((*drops[part, rounds].shape, n_rows), dtype=np.int32)
             for turn, group in np.ndindex(donors.shape[1::-1]):
                 donors[group, turn] = rng.permutation(n_rows)
-            found = measurement.checked_drops(groups[part], Listed(donors), inputs.workers)
-            drops[part, rounds] = found[0]
-    result = deliver([measurement.result(measurement.metrics[0], drops)], several=False)
-    return result.importances_mean, result.importances
+            drops[part, rounds] = measurement.drops(groups[part], Listed(donors), Workers())[0]
+    return drops

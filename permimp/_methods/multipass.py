@@ -1,14 +1,14 @@
 """Importance given the groups that are already shuffled."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from permimp._data import Dataset
 from permimp._engine.inputs import CheckedInputs
-from permimp._engine.measurement import Measurement
+from permimp._engine.measurement import Measurement, measure
 from permimp._results.importance import ImportanceResult
+from permimp._scoring.resolve import is_several
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, check_size
 from permimp._utils.workers import Workers
@@ -55,11 +55,15 @@ def multipass_importance(
     n_groups = len(inputs.groups)
     n_passes = min(max_passes or n_groups, n_groups)
     n_candidates = sum(range(n_groups - n_passes + 1, n_groups + 1))
-    measurement = Measurement(inputs, n_candidates * n_repeats, algorithm)
-    if measurement.several:
-        raise ValueError(f"multipass_importance chooses by one metric; got scoring={scoring!r}.")
 
-    values = measurement.run(partial(_make_passes, measurement, draws, n_passes))
+    def make_passes(measurement: Measurement) -> dict[str, Array]:
+        if is_several(scoring) or measurement.metrics[0].from_dict:
+            raise ValueError(f"multipass_importance chooses by one metric; got {scoring=}.")
+        return _make_passes(measurement, draws, n_passes)
+
+    measurement, values = measure(
+        inputs, make_passes, n_trials=n_candidates * n_repeats, algorithm=algorithm
+    )
     chosen = {name: columns for name, columns in inputs.groups.items() if name in values}
     return measurement.deliver_without_inference(
         np.array([[values[name] for name in chosen]]),

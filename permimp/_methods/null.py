@@ -82,7 +82,7 @@ def null_importance(
             "permutation_importance."
         ),
     )
-    return deliver([result], several=False)
+    return deliver([result])
 
 
 def _measure(

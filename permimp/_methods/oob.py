@@ -59,4 +59,4 @@ def oob_importance(
     check_bagged(inputs.model.core)
     rng = as_random_state(random_state)
     results = measure_out_of_bag(inputs, n_repeats, rng, conditional, algorithm)
-    return deliver(results, inputs.several or len(results) > 1)
+    return deliver(results, scoring)

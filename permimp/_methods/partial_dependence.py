@@ -5,11 +5,16 @@ from typing import Any
 import numpy as np
 
 from permimp._data import Dataset, Groups, resolve_groups
-from permimp._engine.last_word import check_shuffled_outputs
-from permimp._engine.output_setup import GridDraws, OutputSetup, check_predictions, under_one_bar
+from permimp._engine.attempt import check_shuffled_outputs
+from permimp._engine.outputs import (
+    GridDraws,
+    Observation,
+    check_predictions,
+    observe,
+    under_one_bar,
+)
 from permimp._engine.reporting import deliver, make_result, notes_of
-from permimp._methods.grids import Grid, make_grid
-from permimp._methods.surfaces import find_surfaces
+from permimp._methods.grids import Grid, find_surfaces, make_grid
 from permimp._models.model import as_model
 from permimp._models.responses import RESPONSE_METHODS, find_method
 from permimp._results.importance import ImportanceResult
@@ -76,26 +81,30 @@ def partial_dependence_importance(
     exact = grid_resolution is None
     n_donors = len(groups) * table.n_rows if exact else sum(len(grid.donors) for grid in grids)
     n_predictions = n_donors * table.n_rows
-    setup = OutputSetup(model, table, method, n_predictions=n_predictions, algorithm=algorithm)
 
-    def find_curves() -> list[Curve]:
-        if exact:
-            return _exact_curves(setup, groups, grids, weights, workers)
-        if not setup.algorithm.hints.cheap_pairs:
+    def find_curves(observation: Observation) -> list[Curve]:
+        if not (exact or observation.algorithm.hints.cheap_pairs):
             check_predictions(n_predictions, "Lower grid_resolution, or pass a sample of the rows.")
-        return _curves_on_grids(setup, groups, grids, weights, workers)
-
-    def check_top_group(curves: list[Curve]) -> None:
+        find = _exact_curves if exact else _curves_on_grids
+        curves = find(observation, groups, grids, weights, workers)
         top = np.argmax([curve.std.mean() for curve in curves])
-        check_shuffled_outputs(setup.algorithm, list(groups.values())[top])
+        check_shuffled_outputs(observation.algorithm, list(groups.values())[top])
+        return curves
 
-    found = setup.run(find_curves, check_top_group)
+    observation, found = observe(
+        model, table, method, find_curves, n_predictions=n_predictions, algorithm=algorithm
+    )
     surfaces, surface_notes = find_surfaces(
-        setup, groups, weights, size=grid_resolution, algorithm=algorithm, workers=workers.quiet
+        observation,
+        groups,
+        weights,
+        size=grid_resolution,
+        algorithm=algorithm,
+        workers=workers.quiet,
     )
 
-    response = setup.response
-    mean_output = weights @ setup.outputs
+    response = observation.response
+    mean_output = weights @ observation.outputs
     curves = {}
     details = {}
     for name, grid, curve in zip(groups, grids, found, strict=True):
@@ -105,13 +114,13 @@ def partial_dependence_importance(
             details[name] = grid.details_with(means)
 
     notes = [] if exact else [f"The values are estimates, from grid_resolution={grid_resolution}."]
-    notes += dict.fromkeys(notes_of(setup.algorithm) + surface_notes)
+    notes += dict.fromkeys(notes_of(observation.algorithm) + surface_notes)
     result = make_result(
         groups,
         np.array([[curve.std[response.columns].mean()] for curve in found]),
         baseline=np.nan,
         scoring=method,
-        algorithm=setup.algorithm.name,
+        algorithm=observation.algorithm.name,
         notes=notes,
         rows=data.positions,
         curves=curves,
@@ -129,20 +138,22 @@ def partial_dependence_importance(
             "Use permutation_importance for that."
         ),
     )
-    return deliver([result], several=False)
+    return deliver([result])
 
 
 def _exact_curves(
-    setup: OutputSetup, groups: Groups, grids: list[Grid], weights: Array, workers: Workers
+    observation: Observation, groups: Groups, grids: list[Grid], weights: Array, workers: Workers
 ) -> list[Curve]:
     """Let every row meet every distinct value. The grids only say which points to keep."""
     draws = EveryDonor(len(weights))
     points = [grid.donors for grid in grids]
-    return setup.tally(Curves, [*groups.values()], draws, workers, weights=weights, points=points)
+    return observation.tally(
+        Curves, [*groups.values()], draws, workers, weights=weights, points=points
+    )
 
 
 def _curves_on_grids(
-    setup: OutputSetup, groups: Groups, grids: list[Grid], weights: Array, workers: Workers
+    observation: Observation, groups: Groups, grids: list[Grid], weights: Array, workers: Workers
 ) -> list[Curve]:
     """Let every row meet the points of each grid. Grids of one size are one job."""
     columns = list(groups.values())
@@ -154,7 +165,7 @@ def _curves_on_grids(
     for members, inner in under_one_bar(by_size.values(), len(by_size), workers):
         draws = GridDraws(np.array([grids[group].donors for group in members]), len(weights))
         sets = [columns[group] for group in members]
-        found = setup.tally(MeanOverRows, sets, draws, inner, weights=weights)
+        found = observation.tally(MeanOverRows, sets, draws, inner, weights=weights)
         for group, changes in zip(members, found, strict=True):
             curves[group] = Curve(grids[group].std_of(changes), changes)
     return [curves[group] for group in range(len(grids))]

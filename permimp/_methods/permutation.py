@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from permimp._data import Dataset, resolve_groups
-from permimp._engine.inputs import CheckedInputs
-from permimp._engine.options import ShuffleOptions
+from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.reporting import deliver
 from permimp._engine.shuffling import measure_shuffles
 from permimp._refitting.fitting import Trainer
-from permimp._refitting.given_folds import read_folds
+from permimp._refitting.folds import read_folds
 from permimp._refitting.loop import Runner
 from permimp._refitting.refits import Refits
 from permimp._utils.seeds import as_random_state, draw_seed
@@ -122,8 +121,8 @@ def permutation_importance(
     workers = Workers(n_jobs, verbose)
     if not isinstance(estimator, Mapping):
         inputs = CheckedInputs.of(estimator, data, scoring, feature_groups, workers)
-        results, several = measure_shuffles(inputs, options, draw_seed(random_state))
-        return deliver(results, several)
+        results = measure_shuffles(inputs, options, draw_seed(random_state))
+        return deliver(results, scoring)
 
     # The output of cross_validate: its models are fitted already, on all the columns.
     folds = read_folds(estimator, data)
@@ -135,5 +134,5 @@ def permutation_importance(
     refits.check([test for _, test in folds])
     rng = as_random_state(random_state)
     with Runner.open(workers, shares_workers=True) as run:
-        results, several = refits.cross_validate_all(measured, folds, rng, run, models)
-    return deliver(results, several)
+        results = refits.cross_validate_all(measured, folds, rng, run, models)
+    return deliver(results, scoring)

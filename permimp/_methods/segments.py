@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from permimp._data import Dataset, as_array, find_named_column, label_codes
-from permimp._engine.inputs import CheckedInputs
+from permimp._engine.errors import LEAST_ROWS
+from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.measurement import check_baselines
-from permimp._engine.options import ShuffleOptions
 from permimp._engine.reporting import deliver
-from permimp._engine.shuffling import LEAST_ROWS, measure_shuffles
+from permimp._engine.shuffling import measure_shuffles
 from permimp._results.labels import split_by_label
 from permimp._scoring.binding import Scoring
 from permimp._utils.checks import count_samples, is_integer
@@ -118,7 +118,8 @@ def _measure_segment(segment: CheckedInputs, options: ShuffleOptions, seed: int)
     most = options.max_samples
     n_measured = int(min(most, n_rows) if is_integer(most) else most * n_rows)
     _check_score(segment, n_measured)
-    return deliver(*measure_shuffles(segment, replace(options, max_samples=n_measured), seed))
+    results = measure_shuffles(segment, replace(options, max_samples=n_measured), seed)
+    return deliver(results, segment.scoring)
 
 
 def _check_score(segment: CheckedInputs, n_measured: int) -> None:

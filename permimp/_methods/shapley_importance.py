@@ -10,7 +10,7 @@ import numpy as np
 from permimp._data import Dataset
 from permimp._data.groups import check_disjoint
 from permimp._engine.inputs import CheckedInputs
-from permimp._engine.measurement import Measurement
+from permimp._engine.measurement import Measurement, measure
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, check_size
 from permimp._utils.seeds import as_random_state
@@ -61,12 +61,13 @@ def shapley_importance(
     rng = as_random_state(random_state)
     draws = shuffles(data.table.n_rows, n_orders, rng)
     if len(groups) <= _MOST_ENUMERATED:
-        measurement = Measurement(inputs, 2 ** len(groups) * n_orders, algorithm)
-        values = measurement.run(partial(_enumerated, measurement, groups, draws))
+        n_sets = 2 ** len(groups)
+        work = partial(_enumerated, groups=groups, draws=draws)
     else:
-        measurement = Measurement(inputs, 2 * len(groups) * n_orders, algorithm)
+        n_sets = 2 * len(groups)
         orders = [rng.permutation(len(groups)) for _ in range(n_orders)]
-        values = measurement.run(partial(_sampled, measurement, groups, draws, orders))
+        work = partial(_sampled, groups=groups, draws=draws, orders=orders)
+    measurement, values = measure(inputs, work, n_trials=n_sets * n_orders, algorithm=algorithm)
     return measurement.deliver_without_inference(
         values, "shapley_importance", "Shapley share of the {drop} in {metric}", column="order"
     )

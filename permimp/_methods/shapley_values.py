@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from permimp._algorithms import ALGORITHMS
+from permimp._engine.attempt import check_shuffled_outputs
 from permimp._engine.explaining import ExplainedRows
-from permimp._engine.last_word import check_shuffled_outputs
-from permimp._engine.output_setup import (
-    OutputSetup,
+from permimp._engine.outputs import (
+    Observation,
     check_predictions,
     for_every_row,
     under_one_bar,
@@ -103,29 +103,36 @@ def shapley_values(
     enumerated = n_groups <= _MOST_ENUMERATED
     n_sets = 2**n_groups - 1 if enumerated else 2 * int(n_orders) * (n_groups - 1) + 1
     n_predictions = n_sets * len(explained.rows) * len(explained.background)
-    # Trees give exact values in place of sampled ones, which is worth the compiler for any job.
-    setup = explained.set_up(
-        explained.table, n_predictions=n_predictions if enumerated else np.inf, algorithm=algorithm
-    )
     state = rng.get_state()
 
-    def explain() -> tuple[Array, list[str]]:
-        exact = setup.algorithm.exact_shapley(explained.method, explained.columns, coalitions)
+    def explain(observation: Observation) -> tuple[Array, list[str]]:
+        exact = observation.algorithm.exact_shapley(explained.method, explained.columns, coalitions)
         if exact is not None:
-            return _from_structure(explained, setup, exact, workers), []
+            return _from_structure(explained, observation, exact, workers), []
         cure = "Explain fewer rows, or lower n_orders or the background's size."
         check_predictions(n_predictions, cure)
         if enumerated:
-            return _along_orders(explained, setup, _all_orders(coalitions), workers), []
+            return _along_orders(explained, observation, _all_orders(coalitions), workers), []
         rng.set_state(state)  # a second attempt samples the same orders
         orders = _sampled_orders(coalitions, n_orders, rng)
         note = f"The values are estimates from {n_orders} sampled orders."
-        return _along_orders(explained, setup, orders, workers), [note]
+        return _along_orders(explained, observation, orders, workers), [note]
 
-    values, notes = setup.run(explain, lambda found: _check_values(explained, setup, found[0]))
-    base_values = setup.outputs[explained.rows] - values.sum(axis=1)
+    def explain_and_check(observation: Observation) -> tuple[Array, list[str]]:
+        values, notes = explain(observation)
+        _check_values(explained, observation, values)
+        return values, notes
+
+    observation, (values, notes) = explained.observe(
+        explained.table,
+        explain_and_check,
+        # Trees give exact values in place of sampled ones, which is worth the compiler for any job.
+        n_predictions=n_predictions if enumerated else np.inf,
+        algorithm=algorithm,
+    )
+    base_values = observation.outputs[explained.rows] - values.sum(axis=1)
     quantity = "Shapley value" if len(coalitions) == n_groups else "Owen value"
-    return explained.result(setup, values, base_values, quantity=quantity, notes=notes)
+    return explained.result(observation, values, base_values, quantity=quantity, notes=notes)
 
 
 def _check_coalitions(coalitions: Any, names: list[str]) -> list[list[int]]:
@@ -158,10 +165,13 @@ def _as_list(items: Any, names: list[str]) -> list[Any]:
 
 
 def _from_structure(
-    explained: ExplainedRows, setup: OutputSetup, exact: Callable[..., Array], workers: Workers
+    explained: ExplainedRows,
+    observation: Observation,
+    exact: Callable[..., Array],
+    workers: Workers,
 ) -> Array:
     """Return the values that an algorithm reads off the model, as rows × groups × outputs."""
-    values = np.empty((len(explained.rows), len(explained.groups), setup.outputs.shape[1]))
+    values = np.empty((len(explained.rows), len(explained.groups), observation.outputs.shape[1]))
     size = min(_MOST_EXACT_ROWS, items_per_chunk(values[0].nbytes, Share.BLOCK))
     parts = [explained.rows[part] for part in slices(len(values), size)]
     found = workers.map(partial(exact, donors=explained.background), parts, threads=True)
@@ -214,13 +224,13 @@ def _sampled_orders(
 
 
 def _along_orders(
-    explained: ExplainedRows, setup: OutputSetup, orders: _Orders, workers: Workers
+    explained: ExplainedRows, observation: Observation, orders: _Orders, workers: Workers
 ) -> Array:
     """Walk along each order. At each step one more group takes the background's values.
 
     The change in the mean output at that step is the group's part, for that order.
     """
-    n_outputs = setup.outputs.shape[1]
+    n_outputs = observation.outputs.shape[1]
     values = np.zeros((len(explained.rows), len(explained.groups), n_outputs))
     size = items_per_chunk(8 * n_outputs * orders.most_sets, Share.BUFFER)
     parts = list(slices(len(values), size))
@@ -233,7 +243,7 @@ def _along_orders(
 
     n_tasks = orders.n_batches * len(parts)
     for (batch, steps, part), inner in under_one_bar(make_tasks(), n_tasks, workers):
-        changes = _mean_changes(explained, setup, steps.sets, explained.rows[part], inner)
+        changes = _mean_changes(explained, observation, steps.sets, explained.rows[part], inner)
         by_group = values[part].swapaxes(0, 1)
         for order, path in zip(batch, steps.paths, strict=True):
             by_group[order] -= np.diff(changes[path], axis=0, prepend=0)
@@ -267,32 +277,38 @@ def _steps_of(orders: list[Array], groups: list[Array]) -> _Steps:
 
 
 def _mean_changes(
-    explained: ExplainedRows, setup: OutputSetup, sets: list[Array], rows: Array, workers: Workers
+    explained: ExplainedRows,
+    observation: Observation,
+    sets: list[Array],
+    rows: Array,
+    workers: Workers,
 ) -> Array:
     """Return how the background's values move the outputs, as sets × rows × outputs."""
     draws = for_every_row(explained.background, len(rows))
-    return setup.tally(MeanOverDonors, sets, draws, workers, rows=rows)
+    return observation.tally(MeanOverDonors, sets, draws, workers, rows=rows)
 
 
-def _check_values(explained: ExplainedRows, setup: OutputSetup, values: Array) -> None:
+def _check_values(explained: ExplainedRows, observation: Observation, values: Array) -> None:
     """Let the model have the last word, on the sum of the values and on the largest group.
 
     The set-up has compared ``outputs`` with the model's own already.
     """
-    if setup.algorithm.calls_the_model:
+    if observation.algorithm.calls_the_model:
         return
-    outputs = setup.outputs[explained.rows]
+    outputs = observation.outputs[explained.rows]
     if explained.groups_cover_all:
-        bases = setup.outputs[explained.background].mean(axis=0)
+        bases = observation.outputs[explained.background].mean(axis=0)
     else:
         grouped = np.concatenate(explained.columns)
-        bases = outputs + _mean_changes(explained, setup, [grouped], explained.rows, Workers())[0]
+        bases = (
+            outputs + _mean_changes(explained, observation, [grouped], explained.rows, Workers())[0]
+        )
 
     # Large values may cancel in the sum, which is then only as exact as they are.
     lengths = np.sqrt(np.einsum("igc,igc->ic", values, values))
-    allowed = _SUM_TOLERANCE * (lengths + np.abs(bases) + scale_of(setup.outputs))
+    allowed = _SUM_TOLERANCE * (lengths + np.abs(bases) + scale_of(observation.outputs))
     if (np.abs(bases + values.sum(axis=1) - outputs) > allowed).any():
         raise Declined("its Shapley values do not add up to the model's output")
 
     sizes = np.einsum("igc,igc->g", values, values)
-    check_shuffled_outputs(setup.algorithm, explained.columns[sizes.argmax()])
+    check_shuffled_outputs(observation.algorithm, explained.columns[sizes.argmax()])

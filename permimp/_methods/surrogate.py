@@ -1,25 +1,25 @@
 """A linear model of the outputs near one row."""
 
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import linalg
 from threadpoolctl import threadpool_limits
 
 from permimp._data import Table, as_table, combine_codes, factorize
+from permimp._data.association import column_numbers
 from permimp._data.column_values import shown_values
-from permimp._data.encoding import column_numbers
+from permimp._engine.attempt import check_shuffled_outputs
 from permimp._engine.explaining import ExplainedRows
-from permimp._engine.last_word import check_shuffled_outputs
-from permimp._engine.output_setup import OutputSetup, check_predictions, for_every_row
-from permimp._methods.local_ridge import LocalRidges, Samples
+from permimp._engine.outputs import Observation, check_predictions, for_every_row
 from permimp._results.attribution import Attribution
 from permimp._scoring.tallies.outputs import AllOutputs
 from permimp._utils.arrays import Array, slices
 from permimp._utils.checks import check_count, check_size
 from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.seeds import as_random_state
-from permimp._utils.workers import Workers
+from permimp._utils.workers import Workers, stop_if_cancelled
 
 _QUARTILES = (25, 50, 75)
 _MISSING_BIN = len(_QUARTILES) + 1
@@ -27,6 +27,9 @@ _LEAST_BATCH = 256  # samples; an algorithm is set up for each batch
 _MOST_IN_FIRST_BATCH = 5000
 _GUESSED_OUTPUTS = 16  # of a model without classes
 _MOST_ROWS_AT_ONCE = 64
+
+_KERNEL_WIDTH = 0.75
+_PENALTY = 1.0
 
 
 def local_surrogate(
@@ -87,22 +90,22 @@ def local_surrogate(
 
     # The progress bar goes to the slower half, which is the first if each row needs predictions.
     shared = explained.groups_cover_all
-    setup, ridges = _sum_samples(
+    observation, ridges = _sum_samples(
         explained, samples, algorithm, workers.quiet if shared else workers
     )
     solvers = workers if shared else workers.quiet
     with threadpool_limits(1):  # BLAS rounds differently with more threads
         slopes, intercepts, missed, spread = ridges.solve_all(solvers)
 
-    counted = setup.response.columns
+    counted = observation.response.columns
     return explained.result(
-        setup,
+        observation,
         slopes,
-        setup.outputs[explained.rows] + intercepts,
+        observation.outputs[explained.rows] + intercepts,
         quantity="local coefficient",
         notes=[],
         fidelity=_r2(missed[:, counted].sum(axis=1), spread[:, counted].sum(axis=1)),
-        fidelity_by_output=setup.response.pick(_r2(missed, spread)),
+        fidelity_by_output=observation.response.pick(_r2(missed, spread)),
         _bin_edges=[_shown_edges(explained.table, group, edges) for group in explained.columns],
     )
 
@@ -163,18 +166,119 @@ def _bin_codes(table: Table, columns: Array, edges: dict[int, Array | None]) -> 
     return combine_codes(by_column, table.n_rows).astype(np.int32)
 
 
+# The weighted ridge regressions of ``local_surrogate``, from running sums over the samples.
+#
+# For one explained row, an input is 1 where a sample's group is unlike the row's, and a target is
+# the sample's output less the row's. So the row itself is a sample of zeros with weight 1, and a
+# group or an output that never varies gets a slope of exactly 0.
+
+
+class Samples(NamedTuple):
+    """Which values the samples have. Equal codes of a group mean values that count as alike."""
+
+    own_codes: Array  # groups × explained rows
+    background_codes: Array  # groups × background rows
+    picks: Array  # groups × samples: the background row that gives each group's values
+
+
+class Fit(NamedTuple):
+    """The regression of one row, or with one more axis of all. The last axis is the outputs."""
+
+    slopes: Array  # how much higher the output is where each group is like the row
+    intercept: Array  # where every group is unlike the row, less the row's own output
+    missed: Array  # the weighted sum of squared residuals
+    spread: Array  # the same around the mean
+
+
+class LocalRidges:
+    """Call ``add`` until each row has seen every sample, and then ``solve_all``."""
+
+    def __init__(self, samples: Samples, n_outputs: int) -> None:
+        self._samples = samples
+        n_groups, n_rows = samples.own_codes.shape
+        self._sums = np.zeros((n_rows, n_outputs))  # of the weighted targets
+        self._squares = np.zeros((n_rows, n_outputs))
+        self._products = np.zeros((n_rows, n_groups, n_outputs))  # of input and target
+
+    def add(self, row: int, batch: slice, targets: Array) -> None:
+        """Take the targets of a batch of samples, as samples × outputs."""
+        for part, unlike, weights in self._inputs(row, self._samples.picks[:, batch]):
+            weighted = weights[:, None] * targets[part]
+            self._sums[row] += weighted.sum(axis=0)
+            self._squares[row] += (weighted * targets[part]).sum(axis=0)
+            self._products[row] += unlike @ weighted
+
+    def solve_all(self, workers: Workers) -> Fit:
+        """Call this only once: to save memory, each row's fit takes the place of its sums."""
+        fits = Fit(self._products, self._sums, np.empty_like(self._sums), self._squares)
+        for row, fit in enumerate(workers.map(self._solve, range(len(self._sums)), threads=True)):
+            for of_all, of_row in zip(fits, fit, strict=True):
+                of_all[row] = of_row
+        return fits
+
+    def _solve(self, row: int) -> Fit:
+        total_weight, centre, gram = self._centred_gram(row)
+        level = self._sums[row] / total_weight
+        products = self._products[row] - np.outer(centre, self._sums[row])
+        spread = self._squares[row] - level * self._sums[row]
+
+        gram[np.diag_indices_from(gram)] += _PENALTY
+        factor = linalg.cho_factor(gram, overwrite_a=True, check_finite=False)
+        slopes = linalg.cho_solve(factor, products, check_finite=False)
+        explained = (slopes * (products + _PENALTY * slopes)).sum(axis=0)
+        return Fit(-slopes, level + (1 - centre) @ slopes, missed=spread - explained, spread=spread)
+
+    def _centred_gram(self, row: int) -> tuple[float, Array, Array]:
+        """Return the total weight, the mean inputs, and the upper half of their Gram matrix."""
+        n_groups = len(self._samples.picks)
+        total_weight = 1.0  # the row itself
+        sums = np.zeros(n_groups)
+        gram = np.zeros((n_groups, n_groups), order="F")
+        for _, unlike, weights in self._inputs(row, self._samples.picks):
+            total_weight += weights.sum()
+            sums += unlike @ weights
+            scaled = (unlike * np.sqrt(weights)).T
+            gram = linalg.blas.dsyrk(1, scaled, beta=1, c=gram, trans=True, overwrite_c=True)
+        gram = linalg.blas.dsyr(-1 / total_weight, sums, a=gram, overwrite_a=True)
+        return total_weight, sums / total_weight, gram
+
+    def _inputs(self, row: int, picks: Array) -> Iterator[tuple[slice, Array, Array]]:
+        """Yield parts of these samples, with their inputs (groups × samples) and weights."""
+        n_groups, n_samples = picks.shape
+        differs = self._samples.background_codes != self._samples.own_codes[:, [row]]
+        starts = differs.shape[1] * np.arange(n_groups)[:, None]
+        for part in slices(n_samples, items_per_chunk(8 * n_groups, Share.BATCH)):
+            stop_if_cancelled()
+            unlike = differs.take(starts + picks[:, part]).astype(float)
+            distances = unlike.sum(axis=0) / (_KERNEL_WIDTH**2 * n_groups)
+            yield part, unlike, np.sqrt(np.exp(-distances))
+
+
 def _sum_samples(
     explained: ExplainedRows, samples: Samples, algorithm: str, workers: Workers
-) -> tuple[OutputSetup, LocalRidges]:
-    """Predict the samples in batches, and add them to the regressions. Also return a set-up."""
+) -> tuple[Observation, LocalRidges]:
+    """Predict the samples in batches, and add them to the regressions."""
     table = explained.table
     n_samples = samples.picks.shape[1]
     n_predictions = n_samples * (1 if explained.groups_cover_all else len(explained.rows))
+    ridges: LocalRidges | None = None
 
-    def set_up(batch: slice) -> OutputSetup:
+    def sum_batch(batch: slice, workers: Workers) -> tuple[Observation, LocalRidges]:
         donors = explained.background[samples.picks[:, batch]]
         both = table.append(as_table(table.scramble(explained.columns, donors)))
-        return explained.set_up(both, n_predictions=n_predictions, algorithm=algorithm)
+
+        added: set[int] = set()  # a second attempt skips these rows
+
+        def add_batch(observation: Observation) -> LocalRidges:
+            nonlocal ridges
+            ridges = ridges or LocalRidges(samples, observation.outputs.shape[1])
+            for row, outputs in _outputs_near_rows(explained, observation, workers):
+                if row not in added:
+                    ridges.add(row, batch, outputs - observation.outputs[row])
+                    added.add(row)
+            return ridges
+
+        return explained.observe(both, add_batch, n_predictions=n_predictions, algorithm=algorithm)
 
     def batch_size(n_outputs: int) -> int:
         sample_bytes = max(table.row_bytes, 8 * len(explained.groups), 8 * n_outputs)
@@ -184,43 +288,35 @@ def _sum_samples(
     classes = explained.model.classes
     guess = _GUESSED_OUTPUTS if classes is None else len(classes)
     first = slice(0, min(n_samples, _MOST_IN_FIRST_BATCH, batch_size(guess)))
-    setup = set_up(first)
-    n_outputs = setup.outputs.shape[1]
-    ridges = LocalRidges(samples, n_outputs)
-    _add_batch(explained, setup, ridges, first, workers)
-    size = batch_size(n_outputs)
+    observation, ridges = sum_batch(first, workers)
+    size = batch_size(observation.outputs.shape[1])
     for start in range(first.stop, n_samples, size):
-        batch = slice(start, start + size)
-        setup = set_up(batch)
-        _add_batch(explained, setup, ridges, batch, workers.quiet)
-    return setup, ridges
+        observation, ridges = sum_batch(slice(start, start + size), workers.quiet)
+    return observation, ridges
 
 
-def _add_batch(
-    explained: ExplainedRows,
-    setup: OutputSetup,
-    ridges: LocalRidges,
-    batch: slice,
-    workers: Workers,
-) -> None:
-    """The samples of the batch are the last rows of the set-up's table."""
-    samples = np.arange(explained.table.n_rows, len(setup.outputs))
+def _outputs_near_rows(
+    explained: ExplainedRows, observation: Observation, workers: Workers
+) -> Iterator[tuple[int, Array]]:
+    """Yield each row with the outputs of its samples, which end the observed table."""
+    samples = np.arange(explained.table.n_rows, len(observation.outputs))
     grouped = np.concatenate(explained.columns)
     if not explained.groups_cover_all:
-        setup.run(lambda: check_shuffled_outputs(setup.algorithm, grouped))
+        check_shuffled_outputs(observation.algorithm, grouped)
 
     def predict_near(rows: Array) -> Array:
         """Return rows × samples × outputs."""
         if explained.groups_cover_all:  # nothing of the row is left, so all rows get the same
-            outputs = setup.outputs[samples]
+            outputs = observation.outputs[samples]
             return np.broadcast_to(outputs, (len(rows), *outputs.shape))
         draws = for_every_row(samples, len(rows))
-        return setup.tally(AllOutputs, [grouped], draws, workers.quiet, rows=rows)[0].swapaxes(0, 1)
+        (outputs,) = observation.tally(AllOutputs, [grouped], draws, workers.quiet, rows=rows)
+        return outputs.swapaxes(0, 1)
 
-    size = min(_MOST_ROWS_AT_ONCE, items_per_chunk(setup.outputs[samples].nbytes, Share.BLOCK))
+    row_bytes = observation.outputs[samples].nbytes
+    size = min(_MOST_ROWS_AT_ONCE, items_per_chunk(row_bytes, Share.BLOCK))
     for part in workers.track(list(slices(len(explained.rows), size))):
         rows = explained.rows[part]
-        nearby = setup.run(partial(predict_near, rows))
+        nearby = predict_near(rows)
         with threadpool_limits(1):
-            for row, outputs in zip(rows, nearby, strict=True):
-                ridges.add(row, batch, outputs - setup.outputs[row])
+            yield from zip(rows, nearby, strict=True)

@@ -12,11 +12,17 @@ from sklearn.preprocessing import FunctionTransformer
 from sklearn.utils.metaestimators import available_if
 
 from permimp._data import Dataset, Table, as_array, as_table
-from permimp._models.kinds import prediction_kind, tags_of
 from permimp._models.model import Model
-from permimp._models.pipelines import PipelineCut, checked_cut
+from permimp._models.pipelines.cut import PipelineCut, checked_cut
 from permimp._models.tree_nodes import category_features, encoded, standing_alone, tree_input
-from permimp._models.wrappers import chain, final_estimator, flatten, unwrap
+from permimp._models.wrappers import (
+    chain,
+    final_estimator,
+    flatten,
+    prediction_kind,
+    tags_of,
+    unwrap,
+)
 from permimp._utils.arrays import Array
 from permimp._utils.checks import is_integer
 from permimp._utils.errors import Declined

@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 
 from permimp._data import Table
-from permimp._models.kinds import kind_of, prediction_kind
-from permimp._models.wrappers import first_step
+from permimp._models.wrappers import first_step, kind_of, prediction_kind
 from permimp._utils.arrays import Array
 from permimp._utils.checks import is_integer
 from permimp._utils.errors import listing
 from permimp._utils.rounding import agree
 
 _TOLERANCE = 1e-6
+
+_PICKS_COLUMNS = re.compile(
+    r"(transformers|kw_args|cols|columns|variables|interaction_\w+"
+    r"|(cat|categorical|ignored|text)_features?)$"
+)
 
 
 class ColumnsChanged(ValueError):
@@ -120,3 +124,23 @@ def _is_column_option(name: str, value: Any) -> bool:
     if is_integer(value):  # LightGBM takes the position of one category column without a list
         return name.startswith("cat")
     return isinstance(value, Sized) and len(value) > 0
+
+
+def picks_by_position(estimator: Any, fit_params: dict[str, Any]) -> bool:
+    """If so, removing a column would make it pick the wrong ones without any error."""
+    return any(
+        _PICKS_COLUMNS.search(name) and _holds_positions(value)
+        for name, value in (estimator.get_params() | fit_params).items()
+    )
+
+
+def _holds_positions(value: Any) -> bool:
+    if isinstance(value, dict):
+        return _holds_positions(list(value.values()))
+    if isinstance(value, slice):
+        return _holds_positions([value.start, value.stop])
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "iu"
+    if isinstance(value, list | tuple | set | range):
+        return any(_holds_positions(item) for item in value)
+    return is_integer(value)

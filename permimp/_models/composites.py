@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from permimp._data import Table, as_table
-from permimp._models.affine import is_affine
-from permimp._models.kinds import RESPONSES, kind_of
-from permimp._models.pipelines import CONSTANT, PipelineCut
-from permimp._models.wrappers import wrapper_kind
+from permimp._models.pipelines.affine import is_affine
+from permimp._models.pipelines.cut import CONSTANT, PipelineCut
+from permimp._models.wrappers import RESPONSES, kind_of, wrapper_kind
 from permimp._utils.arrays import Array
 
 Answer = Callable[[str, Any], Array]  # from a method's name and X to a member's outputs

@@ -11,14 +11,29 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
 from permimp._data import Table, as_array
-from permimp._models.classes import classes_of, infer_classes
 from permimp._models.columns import check_columns
-from permimp._models.kinds import RESPONSES, is_fitted, kind_of, tags_of
-from permimp._models.margins import has_margin, margin
-from permimp._models.wrappers import final_estimator, flatten, unwrap
+from permimp._models.wrappers import (
+    RESPONSES,
+    final_estimator,
+    flatten,
+    is_fitted,
+    kind_of,
+    prediction_kind,
+    tags_of,
+    unwrap,
+)
 from permimp._utils.arrays import Array
+from permimp._utils.errors import listing
 
 _BOOSTERS = {"lightgbm.Booster", "xgboost.Booster", "catboost.CatBoost"}
+
+_LEAST_ROWS = 20  # to tell from the probabilities how the labels are counted
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "catboost": {"prediction_type": "RawFormulaVal"},
+    "lightgbm": {"raw_score": True},
+    "xgboost": {"output_margin": True},
+}
 
 
 def check_not_pairwise(estimator: Any) -> None:
@@ -195,3 +210,79 @@ def _check_fitted(model: Model, table: Table) -> None:
             f"This {type(model.core).__name__} is not fitted. Call its fit method first, or let "
             "PermutationImportance fit it in folds."
         ) from error
+
+
+def classes_of(estimator: Any) -> Any:
+    """Return an array, a list of arrays for several targets, or None."""
+    classes = getattr(estimator, "classes_", None)
+    if classes is None or isinstance(classes, np.ndarray):
+        return classes
+    several = isinstance(classes, list) and all(np.ndim(item) == 1 for item in classes)
+    return [*map(np.asarray, classes)] if several else np.asarray(classes)
+
+
+def infer_classes(y: Array, scores: Array | None, earlier: Array | None) -> Array:
+    """Match the labels in y, and those seen ``earlier``, to the columns of ``scores``.
+
+    If the counts differ, only labels that are themselves column numbers can be placed.
+    """
+    if y.size != len(y):
+        return np.arange(y.shape[1])
+    present = np.unique(y) if earlier is None else np.union1d(y, earlier)
+    if scores is None:
+        return present
+    if scores.size == len(scores):
+        scores = np.column_stack([1 - scores.ravel(), scores.ravel()])
+    width = scores.shape[1]
+    if len(present) == width:
+        return present
+    numbers = set(present.tolist()) <= set(range(max(width, len(present))))
+    if numbers and not _fit_another_column(y.ravel().astype(int), scores):
+        return np.arange(width).astype(y.dtype)
+    problem = "The model has no column for some of them."
+    if len(present) < width:
+        unused = np.sort(np.argsort(scores.mean(axis=0))[: width - len(present)]).tolist()
+        problem = (
+            f"A class is absent from these rows, probably that of column {listing(unused)}, so "
+            "the columns cannot be matched to the labels."
+        )
+    raise ValueError(
+        f"The model gives probabilities for {width} classes but does not name them, and y has "
+        f"the {len(present)} classes {listing(present.tolist())}. {problem} Pass an estimator "
+        "with classes_, or its predict_proba method itself, or rows with every class."
+    )
+
+
+def _fit_another_column(labels: Array, scores: Array) -> bool:
+    """Tell whether the labels look counted from 1 or from -1, rather than from 0."""
+    if len(labels) < _LEAST_ROWS or labels.max() >= scores.shape[1]:
+        return False
+    fit = {
+        shift: scores[np.arange(len(labels)), labels + shift].mean()
+        for shift in (0, -1, 1)
+        if labels.min() + shift >= 0 and labels.max() + shift < scores.shape[1]
+    }
+    return max(fit.values()) > fit[0]
+
+
+def has_margin(model: Any) -> bool:
+    return _library(model) in _OPTIONS
+
+
+def margin(model: Any, predict: Callable[..., Any], X: Any) -> Any:
+    """Ask a booster for its raw score, through its own ``predict``."""
+    library = _library(model)
+    scores = predict(X, **_OPTIONS[library])
+    return scores / _n_averaged(model) if library == "lightgbm" else scores
+
+
+def _n_averaged(model: Any) -> int:
+    """LightGBM's random forest predicts from the mean of its trees, but reports their sum."""
+    booster = getattr(model, "booster_", model)
+    if "\naverage_output\n" not in booster.model_to_string(num_iteration=1):
+        return 1
+    return booster.best_iteration if booster.best_iteration > 0 else booster.current_iteration()
+
+
+def _library(model: Any) -> str:
+    return prediction_kind(model).partition(".")[0]

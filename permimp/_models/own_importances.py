@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from permimp._data import Groups, Table, as_table
-from permimp._models.pipelines import PipelineCut, cut_pipeline
+from permimp._models.pipelines.cut import PipelineCut, cut_pipeline
 from permimp._models.wrappers import flatten, unwrap
 from permimp._utils.arrays import Array
 

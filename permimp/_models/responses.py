@@ -6,9 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from permimp._models.kinds import prediction_kind, tags_of
 from permimp._models.model import Function, Model
-from permimp._models.wrappers import final_estimator
+from permimp._models.wrappers import final_estimator, prediction_kind, tags_of
 from permimp._utils.arrays import Array
 
 RESPONSE_METHODS = ("auto", "predict_proba", "decision_function", "predict")

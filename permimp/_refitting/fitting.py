@@ -1,5 +1,6 @@
 """Fitting clones of the caller's estimator, on all rows or on some."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from inspect import isclass
 from typing import Any, Self
@@ -8,20 +9,97 @@ import numpy as np
 from sklearn import config_context, get_config
 from sklearn.utils.metadata_routing import get_routing_for_object
 
-from permimp._data import Dataset, as_array, as_table, take_rows
-from permimp._models.kinds import tags_of
+from permimp._data import Dataset, RowLabels, as_array, as_table, take_rows
 from permimp._models.model import Model, check_not_pairwise
 from permimp._models.weights import declines_weights, takes_weights
-from permimp._models.wrappers import is_frozen, is_search, layers, outermost_search, score_owner
-from permimp._refitting.rankers import queries_of, ranker_params
+from permimp._models.wrappers import (
+    final_estimator,
+    is_frozen,
+    is_search,
+    layers,
+    outermost_search,
+    score_owner,
+    tags_of,
+)
+from permimp._results.importance import ImportanceResult
 from permimp._scoring.resolve import is_several, resolve_scorers
 from permimp._scoring.scorers import Scorer
 from permimp._utils.arrays import Array
-from permimp._utils.cloning import clone_model
 from permimp._utils.errors import warn
-from permimp._utils.seeds import seeded_clone
+from permimp._utils.seeds import clone_model, seeded_clone
+
+# The parameter of fit that describes the queries. "group" takes their sizes, the others a label
+# for each row. All need the rows of a query side by side, and XGBoost needs ascending labels.
+_QUERY_PARAMETERS = {"LGBMRanker": "group", "XGBRanker": "qid", "CatBoostRanker": "group_id"}
 
 _OFFSETS = ("base_margin", "init_score", "baseline")  # of XGBoost, LightGBM and CatBoost
+
+
+def query_parameter(estimator: Any) -> str | None:
+    """Name that parameter, if the estimator is a ranker or ends in one."""
+    for base in type(final_estimator(estimator)).__mro__:
+        if base.__name__ in _QUERY_PARAMETERS:
+            return _QUERY_PARAMETERS[base.__name__]
+    return None
+
+
+def qid_column(estimator: Any, data: Dataset) -> int | None:
+    """Find the column from which an ``XGBRanker`` reads its queries, if X has it."""
+    names = data.table.labels or []
+    if query_parameter(estimator) == "qid" and "qid" in names:
+        return names.index("qid")
+    return None
+
+
+def with_queries(estimator: Any, data: Dataset, params: dict[str, Any]) -> Dataset:
+    """Make sure that a ranker's queries are known. A ``qid`` column serves as ``groups``."""
+    parameter = query_parameter(estimator)
+    if parameter is None or data.labels is not None:
+        return data
+    column = qid_column(estimator, data)
+    if column is not None:
+        return replace(data, labels=RowLabels.check(data.table.column(column)))
+    if parameter == "group" or not _caller_gave_queries(params):
+        raise ValueError(
+            f"{type(final_estimator(estimator)).__name__} needs the queries of each fold. Pass "
+            "groups, with the label of its query for each row."
+        )
+    return data
+
+
+def queries_of(estimator: Any, data: Dataset, params: dict[str, Any]) -> Array | None:
+    """Return the query of each row, or None if it is not for us to arrange the rows."""
+    if query_parameter(estimator) is None or _caller_gave_queries(params):
+        return None
+    column = qid_column(estimator, data)
+    if column is not None:
+        return data.table.column(column)
+    return None if data.labels is None else data.labels.codes
+
+
+def _caller_gave_queries(params: dict[str, Any]) -> bool:
+    names = {name.rpartition("__")[2] for name in params}
+    return not names.isdisjoint(["qid", "group_id", "pairs"])
+
+
+def ranker_params(
+    ranker: Any, data: Dataset, queries: Array, params: dict[str, Any], routed: bool
+) -> dict[str, Any]:
+    """Add sorted ``queries`` to the parameters of one fit. ``ranker`` is the clone to be fitted."""
+    last, prefix = list(layers(ranker))[-1]
+    prefix = "" if routed else prefix
+    parameter = query_parameter(ranker)
+    _, numbers, sizes = np.unique(queries, return_inverse=True, return_counts=True)
+
+    params = dict(params)
+    weights = params.get(f"{prefix}sample_weight")
+    if parameter == "qid" and weights is not None:  # XGBoost takes one weight for each query
+        params[f"{prefix}sample_weight"] = np.bincount(numbers, weights) / sizes
+    if qid_column(ranker, data) is None:
+        params[f"{prefix}{parameter}"] = sizes if parameter == "group" else numbers
+        if routed and last is not ranker:
+            last.set_fit_request(**{str(parameter): True})
+    return params
 
 
 def is_classifier(estimator: Any) -> bool:
@@ -44,9 +122,9 @@ def check_refittable(estimator: Any) -> None:
     check_not_pairwise(estimator)
 
 
-def check_one_metric(scoring: Any, gave_several: bool = False) -> None:
+def check_one_metric(scoring: Any, results: Sequence[ImportanceResult] = ()) -> None:
     """Refuse a list or dict of metrics, or a scorer that has been seen to return a dict."""
-    if gave_several or is_several(scoring):
+    if is_several(scoring) or any(result._meaning.from_dict for result in results):
         raise ValueError(
             f"Features are selected by one metric, but scoring={scoring!r} has several. Choose "
             "one, or use permutation_importance."

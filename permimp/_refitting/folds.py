@@ -1,22 +1,29 @@
 """Cutting the rows into folds."""
 
+import copy
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
 
 import numpy as np
-from sklearn.model_selection import GroupKFold, check_cv
+from sklearn.model_selection import GroupKFold, PredefinedSplit, check_cv
 from sklearn.utils.metadata_routing import get_routing_for_object
 
-from permimp._data import Dataset, as_array, check_length
-from permimp._refitting.fitting import is_classifier
-from permimp._refitting.rankers import query_parameter
+from permimp._data import Dataset, as_array, check_length, factorize
+from permimp._models.model import Model
+from permimp._refitting.fitting import is_classifier, query_parameter
 from permimp._utils.arrays import Array
 from permimp._utils.checks import is_integer
+from permimp._utils.seeds import draw_seed
 
 Folds: TypeAlias = list[tuple[Array, Array]]  # the training rows and the held-out rows of each
 
 DEFAULT_FOLDS = 5
 LEAST_HELD_OUT = 2  # rows, so that they can exchange values
+
+_INNER_SHARE = 0.2  # of the training rows, set aside to rank on if cv is a list of splits
+
+_TOO_UNLIKELY = 1e-6  # the chance that random folds miss all the last rows of X
 
 
 def is_count(cv: Any) -> bool:
@@ -82,3 +89,129 @@ def _check_held_out(rows: Array, data: Dataset, name: str) -> None:
         f"A held-out part of {name} {problem}, so it cannot be measured. Use a splitter with "
         "larger or shuffled parts, such as KFold(5, shuffle=True)."
     )
+
+
+@dataclass(frozen=True)
+class FoldSource:
+    """A selector's ``cv``. ``params`` go to its ``split``."""
+
+    cv: Any  # an object with that method, or a list of splits
+    estimator: Any
+    data: Dataset
+    params: dict[str, Any]
+
+    @classmethod
+    def of(cls, cv: Any, estimator: Any, data: Dataset, params: dict[str, Any]) -> Self:
+        splitter = as_splitter(cv, estimator, data)
+        if is_count(cv):
+            splitter.shuffle = True
+        elif not hasattr(cv, "split") or isinstance(cv, PredefinedSplit):
+            splitter = list(splitter.split())
+        return cls(splitter, estimator, data, params)
+
+    def _seeded(self, rng: Any) -> Any:
+        """Give a splitter that shuffles a new seed, unless it has its own."""
+        cv = copy.copy(self.cv)
+        seed = draw_seed(rng)
+        if getattr(cv, "random_state", seed) is None and getattr(cv, "shuffle", True):
+            cv.random_state = seed
+        return cv
+
+    def draw(self, rng: Any) -> Folds:
+        return make_folds(self._seeded(rng), self.estimator, self.data, self.params)
+
+    def split_again(self, train: Array, rng: Any) -> tuple[Array, Array]:
+        """Cut the training rows of a fold into some to fit on and some to rank on."""
+        try:
+            first, second = self._inner_split(train, rng)
+            fit_rows = train[first]
+            rank_rows = train[second]
+        except (ValueError, IndexError) as error:
+            raise _too_few(train, str(error).rstrip(".")) from None
+        if min(len(fit_rows), len(rank_rows)) < LEAST_HELD_OUT:
+            raise _too_few(train, f"a part would have under {LEAST_HELD_OUT} rows")
+        if self.data.weights is not None and not self.data.weights[rank_rows].any():
+            raise _too_few(train, "a part would have no weight")
+        return fit_rows, rank_rows
+
+    def _inner_split(self, train: Array, rng: Any) -> tuple[Array, Array]:
+        part = self.data.take(train)
+        if isinstance(self.cv, list):
+            is_late = self._last_rows(part)
+            return ~is_late, is_late
+        splits = split_rows(self._seeded(rng), part, self.data.cut(self.params, train))
+        return list(splits)[-1]
+
+    def _last_rows(self, part: Dataset) -> Array:
+        """Mark the last queries, or the last rows of each class, since y may be sorted."""
+        if part.labels is not None and query_parameter(self.estimator):
+            return np.isin(part.labels.codes, _last_share(np.unique(part.labels.codes)))
+        n_rows = part.table.n_rows
+        y = split_target(part)
+        classes = np.zeros(n_rows, dtype=int)
+        if is_classifier(self.estimator) and y is not None and y.size == n_rows:
+            classes = factorize(y.ravel())
+        is_late = np.zeros(n_rows, dtype=bool)
+        for code in np.unique(classes):
+            is_late[_last_share(np.flatnonzero(classes == code))] = True
+        return is_late
+
+
+def _last_share(items: Array) -> Array:
+    return items[len(items) - round(_INNER_SHARE * len(items)) :]
+
+
+def _too_few(train: Array, reason: str) -> ValueError:
+    return ValueError(
+        f"The {len(train)} training rows of a fold are too few for the inner split that ranks "
+        f"the features: {reason}. Use more rows or another cv, or give n_features_to_select "
+        "a count, which needs no inner split."
+    )
+
+
+def read_folds(outcome: Mapping[str, Any], data: Dataset) -> Folds:
+    """Return the rows of each fold, and check that they and the models belong to this X."""
+    missing = [f"return_{key}=True" for key in ("estimator", "indices") if key not in outcome]
+    if missing:
+        raise ValueError(
+            "A dict as estimator must come from cross_validate, and hold the models and their "
+            f"rows. Call cross_validate with {' and '.join(missing)}."
+        )
+    splits = list(zip(outcome["indices"]["train"], outcome["indices"]["test"], strict=True))
+    if len(splits) != len(outcome["estimator"]):
+        raise ValueError(
+            f"The dict has {len(outcome['estimator'])} models for {len(splits)} folds. Pass the "
+            "output of cross_validate as it is."
+        )
+    if splits:
+        _check_row_count(splits, data.table.n_rows)
+    folds = make_folds(splits, None, data, {})
+    _check_fits(outcome, folds, data)
+    return folds
+
+
+def _check_row_count(splits: Folds, n_rows: int) -> None:
+    """The dict does not say how many rows it was made from, so judge by those that it uses."""
+    parts = [np.asarray(rows) for split in splits for rows in split]
+    used = np.unique(np.concatenate([np.flatnonzero(p) if p.dtype == bool else p for p in parts]))
+    n_reached = used.max(initial=0) + 1
+    unused_share = 1 - len(used) / n_reached  # not 0 for a ShuffleSplit, for example
+    if n_reached > n_rows or unused_share ** (n_rows - n_reached) < _TOO_UNLIKELY:
+        raise ValueError(
+            f"The folds of cross_validate reach row {n_reached - 1}, but X has {n_rows} rows. "
+            "Pass the X and y that cross_validate was given."
+        )
+
+
+def _check_fits(outcome: Mapping[str, Any], folds: Folds, data: Dataset) -> None:
+    """If a fit fails, ``cross_validate`` keeps the broken model and spends no time on scoring."""
+    for number in np.flatnonzero(np.equal(outcome.get("score_time", []), 0)):
+        try:
+            model = Model(outcome["estimator"][number])
+            if method := model.any_method():
+                model.call(method, data.table.rows(folds[number][1]))
+        except Exception as error:
+            raise ValueError(
+                f"The fit of fold {number} failed in cross_validate, so its model cannot be "
+                'measured. To see why, call cross_validate with error_score="raise".'
+            ) from error

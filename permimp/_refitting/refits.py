@@ -8,20 +8,18 @@ from typing import Any, Self
 import numpy as np
 
 from permimp._data import Dataset, Groups
-from permimp._engine.inputs import CheckedInputs
-from permimp._engine.measurement import check_baselines
-from permimp._engine.options import ShuffleOptions
+from permimp._engine.inputs import CheckedInputs, ShuffleOptions
+from permimp._engine.measurement import ALONE, Series, check_baselines
 from permimp._engine.shuffling import measure_shuffles
-from permimp._models.classes import classes_of
-from permimp._models.model import Model
+from permimp._models.model import Model, classes_of
 from permimp._refitting.fitting import Trainer, check_one_metric, is_classifier, scorers_before_fit
 from permimp._refitting.folds import Folds, split_target
-from permimp._refitting.log_loss import LOG_LOSS
 from permimp._refitting.loop import FoldTask, Runner, fit_and_measure, pool
 from permimp._refitting.subsets import Fitted, fit_subset
 from permimp._results.importance import ImportanceResult
 from permimp._scoring.binding import Scoring
 from permimp._scoring.metrics.metric import Metric
+from permimp._scoring.resolve import LOG_LOSS
 from permimp._utils.arrays import Array
 from permimp._utils.checks import count_samples, is_integer
 from permimp._utils.seeds import draw_seed
@@ -56,6 +54,7 @@ class Refits:
     options: ShuffleOptions
     always_kept: Array = field(default_factory=partial(np.arange, 0))  # columns of every fit
     y_classes: Array | None = None  # the class of each row, if the metric is log loss by default
+    series: Series = ALONE
 
     @classmethod
     def of(
@@ -80,7 +79,7 @@ class Refits:
 
     def expecting(self, n_measurements: float) -> Self:
         """Say how many measurements the whole job has, since many repay a wait for the compiler."""
-        return replace(self, options=replace(self.options, n_measurements=n_measurements))
+        return replace(self, series=replace(self.series, length=n_measurements))
 
     def after(self, result: ImportanceResult) -> Self:
         """Skip the check by a real shuffle from now on, if this result has passed it.
@@ -91,7 +90,7 @@ class Refits:
         used = {fold.algorithm for fold in result.folds or [result]}
         if self.options.algorithm != "auto" or used & _CALL_THE_MODEL:
             return self
-        return replace(self, options=replace(self.options, check_shuffle=False))
+        return replace(self, series=replace(self.series, verified=True))
 
     def check(self, parts: Sequence[Array]) -> None:
         """Refuse held-out rows that ``max_samples`` or the sampler does not suit."""
@@ -110,14 +109,14 @@ class Refits:
         self, groups: Groups, folds: Folds, rng: Any, run: Runner
     ) -> ImportanceResult:
         """Fit on these groups alone, in each fold, and pool their importances by one metric."""
-        results, several = self.cross_validate_all(groups, folds, rng, run)
-        check_one_metric(self.scoring, several)
+        results = self.cross_validate_all(groups, folds, rng, run)
+        check_one_metric(self.scoring, results)
         return results[0]
 
     def cross_validate_all(
         self, groups: Groups, folds: Folds, rng: Any, run: Runner, models: Sequence[Any] = ()
-    ) -> tuple[list[ImportanceResult], bool]:
-        """Return one pooled result per metric, and whether the caller expects a dict of them.
+    ) -> list[ImportanceResult]:
+        """Return one pooled result per metric.
 
         ``models`` are those of the folds, if they are fitted already.
         """
@@ -127,17 +126,18 @@ class Refits:
             for (train, test), model in zip(folds, models or [None] * len(folds), strict=True)
         ]
         measure = partial(self._measure_task, groups)
-        by_fold, several = zip(*fit_and_measure(self.trainer, measure, tasks, run), strict=True)
-        return pool(by_fold, folds, self.trainer.data), several[0]
+        by_fold = list(fit_and_measure(self.trainer, measure, tasks, run))
+        return pool(by_fold, folds, self.trainer.data)
 
     def _columns(self, groups: Groups) -> Array:
         return np.union1d(self.always_kept, columns_of(groups))
 
     def _measure_task(
         self, groups: Groups, fitted: Fitted, task: FoldTask, workers: Workers
-    ) -> tuple[list[ImportanceResult], bool]:
+    ) -> list[ImportanceResult]:
         inputs = self._inputs(fitted, groups, task.test, workers)
-        return measure_shuffles(inputs, self._options_for(inputs.data.table.n_rows), task.seed)
+        options = self._options_for(inputs.data.table.n_rows)
+        return measure_shuffles(inputs, options, task.seed, self.series)
 
     def _inputs(
         self, fitted: Fitted, groups: Groups, rows: Array, workers: Workers
@@ -149,7 +149,9 @@ class Refits:
         groups = fitted.subset.place(groups)
         if classes is None:
             return CheckedInputs.of_groups(fitted.model, data, self.scoring, groups, workers)
-        return CheckedInputs(Model(fitted.model, data.y), data, groups, [LOG_LOSS], workers)
+        return CheckedInputs(
+            Model(fitted.model, data.y), data, groups, [LOG_LOSS], workers, self.scoring
+        )
 
     # The single steps, for a task that fits several times. Each uses one worker.
 
@@ -158,8 +160,8 @@ class Refits:
 
     def measure(self, fitted: Fitted, groups: Groups, rows: Array, seed: int) -> ImportanceResult:
         inputs = self._inputs(fitted, groups, rows, Workers())
-        results, several = measure_shuffles(inputs, self.options, seed)
-        check_one_metric(self.scoring, several)
+        results = measure_shuffles(inputs, self.options, seed, self.series)
+        check_one_metric(self.scoring, results)
         return results[0]
 
     def score(self, fitted: Fitted, rows: Array) -> tuple[Metric, Array]:

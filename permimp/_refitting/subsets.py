@@ -11,10 +11,8 @@ import numpy as np
 
 from permimp._data import Dataset, Groups, Table, as_table
 from permimp._data.constants import hold_constant, typical_row
-from permimp._models.columns import may_name_columns
-from permimp._models.kinds import kind_of
-from permimp._models.positions import picks_by_position
-from permimp._models.wrappers import final_estimator
+from permimp._models.columns import may_name_columns, picks_by_position
+from permimp._models.wrappers import final_estimator, kind_of
 from permimp._refitting.fitting import Trainer
 from permimp._utils.arrays import Array
 from permimp._utils.errors import listing

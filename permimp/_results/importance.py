@@ -7,8 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from permimp._inference.intervals import interval
-from permimp._inference.p_values import correct, mirror_p_values, null_p_values, t_p_values
+from permimp._inference.intervals import (
+    correct,
+    interval,
+    mirror_p_values,
+    null_p_values,
+    t_p_values,
+)
 from permimp._inference.standard_errors import difference_error
 from permimp._results.labels import split_by_label
 from permimp._results.pickling import from_stored, to_stored

@@ -36,6 +36,7 @@ class Meaning:
     column: str = "repeat"  # what a column of ``importances`` is
     metric_title: str = ""  # the plain name of the metric, such as "ROC AUC", if it has one
     is_loss: bool = False  # the score is that metric negated
+    from_dict: bool = False  # the scorer returned a dict, in which this metric was an entry
     best: float | None = None  # the score of a perfect model, if the values are drops in score
     outputs: tuple[str, ...] = ()  # the names of what ``curves`` show, such as "class 2"
     row_details: RowDetails | None = None

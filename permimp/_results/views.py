@@ -9,8 +9,7 @@ from permimp._results.charts.bars import draw_ranking
 from permimp._results.charts.curves import draw_curves
 from permimp._results.charts.heatmap import draw_pairs
 from permimp._results.charts.surfaces import draw_surfaces
-from permimp._results.ranking import Ranking
-from permimp._results.tables import as_frame, as_html, as_text
+from permimp._results.tables import Ranking, as_frame, as_html, as_text
 from permimp._results.text import capitalised, counted, printable
 from permimp._utils.checks import check_choice
 

@@ -16,15 +16,10 @@ import numpy as np
 from permimp._data import Dataset, as_array
 from permimp._models.model import Function, Model
 from permimp._scoring.metrics.metric import Metric, Scores, Target
-from permimp._scoring.replay import apply, as_score, replay
-from permimp._scoring.scorers import Scorer
+from permimp._scoring.scorers import Scorer, apply, as_score, replay
 from permimp._utils.arrays import Array, Outputs
 from permimp._utils.errors import Declined
-
-TIE_SLACK = 5e-4  # how far a rank metric may move where the model's own rounding splits ties
-_LEAST_SLACK = 1e-7
-_FLOAT32_TOLERANCE = 1e-4  # relative to the score
-_FLOAT64_TOLERANCE = 1e-6
+from permimp._utils.rounding import SCORE_SLACK, SCORES
 
 
 def may_be_row_mean(scorer: Scorer) -> bool:
@@ -59,10 +54,6 @@ class Scoring:
         self._dict_keys: dict[str, list[str]] = {}  # for each scorer that returns a dict
 
     @property
-    def returns_dict(self) -> bool:
-        return bool(self._dict_keys)
-
-    @property
     def ranks(self) -> bool:
         """Tell whether a metric may depend on the order of the outputs."""
         return any(s.facts is None or s.facts.needs == "ranks" for s in self.scorers)
@@ -79,18 +70,13 @@ class Scoring:
         names = self._dict_keys.setdefault(scorer.name, list(value))
         return np.array([as_score(value[name], scorer) for name in names])
 
-    def bind(
-        self, outputs: Outputs, rows: Array | None = None, own: Outputs | None = None
-    ) -> list[Metric]:
-        """Return the metrics on some or all rows, given the outputs there.
-
-        This raises ``Declined`` if the model's ``own`` outputs get another score than these.
-        """
+    def bind(self, outputs: Outputs, rows: Array | None = None) -> list[Metric]:
+        """Return the metrics on some or all rows, given the outputs there."""
         data = self._data_of(rows)
         metrics = []
         for scorer in self.scorers:
             if scorer.recipe is not None:
-                metrics.append(self._bind(scorer, data, outputs, own))
+                metrics.append(self._bind(scorer, data, outputs))
             else:
                 metrics += self._bind_opaque(scorer, outputs)
         return metrics
@@ -132,13 +118,12 @@ class Scoring:
                 scores=itemgetter((..., k)),
                 outputs=outputs[key],
                 opaque=True,
+                from_dict=scorer.name in self._dict_keys,
             )
             for k, name in enumerate(self._dict_keys.get(scorer.name, [scorer.name]))
         ]
 
-    def _bind(
-        self, scorer: Scorer, data: Dataset, all_outputs: Outputs, own: Outputs | None
-    ) -> Metric:
+    def _bind(self, scorer: Scorer, data: Dataset, all_outputs: Outputs) -> Metric:
         model = self.model
         response = scorer.response(model)
         method = model.method_for(response)
@@ -168,25 +153,17 @@ class Scoring:
             is_loss=scorer.is_loss,
         )
         replayed = replay(scorer, model, response, data, responses.shape)
-        expected = None
+        slow = None
         # The scorer's own errors come from here.
         with suppress(ValueError) if self._is_batch else nullcontext():
-            expected = make_metric(scores=replayed, outputs=(own or all_outputs)[method]).baseline
+            slow = make_metric(scores=replayed, outputs=outputs)
 
-        fast = None
         with suppress(Declined, TypeError):  # the latter for an option that the formula lacks
-            formula = _vectorise(scorer, data, model, responses)
-            fast = make_metric(scores=formula, outputs=outputs)
-        if fast is not None and not _agrees_on_mistakes(fast, replayed):
-            fast = None
-        if fast is not None and _has_baseline(fast, expected):
-            return fast
-
-        slow = make_metric(scores=replayed, outputs=outputs)
-        slack = TIE_SLACK if self.ranks else _LEAST_SLACK
-        if own is not None and not _has_baseline(slow, expected, slack):
-            raise Declined(f"its baseline {scorer.name} differs from that of the model's outputs")
-        return fast if fast is not None and _has_baseline(fast, slow.baseline) else slow
+            fast = make_metric(scores=_vectorise(scorer, data, model, responses), outputs=outputs)
+            agrees = slow is None or _has_baseline(fast, slow.baseline)
+            if agrees and _agrees_on_mistakes(fast, replayed):
+                return fast
+        return slow or make_metric(scores=replayed, outputs=outputs)
 
 
 def _key(scorer: Scorer) -> str:
@@ -204,12 +181,9 @@ def _vectorise(scorer: Scorer, data: Dataset, model: Model, responses: Array) ->
     return build(target, **scorer.recipe.options)
 
 
-def _has_baseline(metric: Metric, expected: float | None, slack: float = _LEAST_SLACK) -> bool:
-    if expected is None:
-        return True
-    is_float32 = metric.outputs.dtype == np.float32
-    tolerance = _FLOAT32_TOLERANCE if is_float32 else _FLOAT64_TOLERANCE
-    return np.allclose(metric.baseline, expected, rtol=tolerance, atol=slack, equal_nan=True)
+def _has_baseline(metric: Metric, expected: float) -> bool:
+    tolerance = SCORES.of(metric.outputs.dtype == np.float32)
+    return np.allclose(metric.baseline, expected, rtol=tolerance, atol=SCORE_SLACK, equal_nan=True)
 
 
 def _agrees_on_mistakes(fast: Metric, replayed: Scores) -> bool:

@@ -1,12 +1,37 @@
 """From the ``scoring`` argument to a list of scorers."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from permimp._data import Dataset
-from permimp._models.model import Model
-from permimp._scoring.own_score import call_score, own_scorer
+import numpy as np
+from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
+from sklearn.metrics import d2_tweedie_score, get_scorer_names, make_scorer, r2_score
+
+from permimp._data import Dataset, as_array, take_rows
+from permimp._models.model import Function, Model
+from permimp._models.wrappers import (
+    is_search,
+    prediction_class,
+    prediction_kind,
+    score_owner,
+    unwrap,
+)
+from permimp._scoring.metrics.survival import concordance_index
 from permimp._scoring.scorers import Scorer, accepts, as_scorer, groups_parameter
+from permimp._utils.arrays import Array
+from permimp._utils.errors import listing
+
+_SCORED_BY_ACCURACY = {
+    "catboost.CatBoostClassifier",
+    "sklearn.KNeighborsClassifier",
+    "sklearn.MultiOutputClassifier",
+    "sklearn.RadiusNeighborsClassifier",
+}
+_TWEEDIE_POWERS = {"sklearn.PoissonRegressor": 1, "sklearn.GammaRegressor": 2}
+_RANKERS = {"lightgbm.LGBMRanker", "xgboost.XGBRanker", "catboost.CatBoostRanker"}
+_SURVIVAL_SCORES = {"sksurv.SurvivalAnalysisMixin.score", "sksurv.IPCRidge.score"}
+_COMPARED_ROWS = 128
 
 
 def is_several(scoring: Any) -> bool:
@@ -52,3 +77,146 @@ def _check_arguments(scorer: Scorer, model: Model, data: Dataset) -> None:
                 f"The metric {scorer.name!r} needs a label for each row, such as its query. Pass "
                 "them as groups, to permutation_importance or to a selector's fit."
             )
+
+
+def call_score(estimator: Any, X: Any, y: Any, **params: Any) -> Any:
+    return estimator.score(X, y, **params)
+
+
+def own_scorer(model: Model, data: Dataset, fitted: bool = True) -> Scorer:
+    """Return the scorer for ``scoring=None``. A guess is checked only if the model is fitted."""
+    owner = score_owner(model.given)
+    if _is_ranker_without_score(owner, data):
+        return as_scorer("ndcg")
+    if isinstance(model, Function) or not hasattr(model.given, "score"):
+        raise TypeError(
+            f"{type(model.given).__name__} has no score method, so scoring is needed: "
+            'for example scoring="r2", scoring="roc_auc", or '
+            "scoring=lambda model, X, y: -model.predict(X).std()."
+        )
+    takes_groups = groups_parameter(model.given.score) is not None
+    opaque = Scorer("score", call_score, takes_groups=takes_groups)
+    if is_search(owner):
+        return _scorer_of_search(owner, outermost=unwrap(owner) is model.core) or opaque
+    if _score_function(owner) is ClassifierMixin.score:
+        return as_scorer("accuracy")
+    if _score_function(owner) is RegressorMixin.score:
+        return as_scorer("r2")
+    guess = _guess(owner)
+    if guess is None or (fitted and not _agrees(guess, model.given, data)):
+        return opaque
+    return guess
+
+
+def _score_function(estimator: Any) -> Any:
+    """Return the function behind the ``score`` method, or None if there is no such method."""
+    return getattr(getattr(estimator, "score", None), "__func__", None)
+
+
+def _full_name(definition: Any) -> str:
+    """Name a class or a function as ``package.name``."""
+    package = (getattr(definition, "__module__", None) or "").partition(".")[0]
+    return f"{package}.{getattr(definition, '__qualname__', '')}"
+
+
+def _is_ranker_without_score(estimator: Any, data: Dataset) -> bool:
+    """LightGBM's ranker has no ``score``, and the other two need more than X and y for theirs."""
+    for base in type(estimator).__mro__:
+        if _full_name(base) in _RANKERS:
+            has_own_score = hasattr(estimator, "score") and (
+                _score_function(estimator) is not getattr(base, "score", False)
+            )
+            finds_queries = base.__name__ == "XGBRanker" and "qid" in data.names
+            return not (has_own_score or finds_queries)
+    return False
+
+
+def _guess(estimator: Any) -> Scorer | None:
+    """Return the metric that a library's own ``score`` method is known to use."""
+    score = _score_function(estimator)
+    if _full_name(score) in _SURVIVAL_SCORES:
+        predicts_time = not getattr(estimator, "_predict_risk_score", True)
+        return as_scorer(make_scorer(concordance_index, predicts_time=predicts_time))
+    base = prediction_class(estimator)
+    is_replaced = "score" in getattr(estimator, "__dict__", {})
+    if is_replaced or score is not getattr(base, "score", None):
+        return None
+
+    kind = prediction_kind(estimator)
+    if kind in _SCORED_BY_ACCURACY:
+        return as_scorer("accuracy")
+    if kind in _TWEEDIE_POWERS or kind == "sklearn.TweedieRegressor":
+        power = _TWEEDIE_POWERS.get(kind) or estimator.power
+        return as_scorer(make_scorer(d2_tweedie_score, power=power))
+    if kind in ("sklearn.RFECV", "sklearn.LogisticRegressionCV"):
+        if callable(estimator.scoring) or estimator.scoring in get_scorer_names():
+            return as_scorer(estimator.scoring)
+        return as_scorer("accuracy" if is_classifier(estimator) else "r2")
+    if kind == "catboost.CatBoostRegressor":
+        settings = estimator.get_params()
+        if "RMSEWithUncertainty" in (settings.get("loss_function"), settings.get("objective")):
+            return as_scorer(make_scorer(_r2_of_the_mean), "r2")
+        return as_scorer(make_scorer(r2_score, multioutput="variance_weighted"), "r2")
+    return None
+
+
+def _r2_of_the_mean(y: Any, mean_and_variance: Any, sample_weight: Any = None) -> float:
+    return r2_score(y, mean_and_variance[:, 0], sample_weight=sample_weight)
+
+
+def _agrees(scorer: Scorer, estimator: Any, data: Dataset) -> bool:
+    """Compare a scorer with the estimator's ``score`` on some rows.
+
+    Every second row gets another row's target, since all metrics agree on a perfect fit.
+    """
+    n_rows = data.table.n_rows
+    rows = np.linspace(0, n_rows - 1, min(n_rows, _COMPARED_ROWS)).astype(int)
+    target_rows = np.where(np.arange(len(rows)) % 2, rows, rows[::-1])
+    try:
+        y = take_rows(data.y, target_rows)
+        expected = estimator.score(data.table.rows(rows), y)
+    except Exception:  # such as for a class that is not in these rows
+        return True
+    try:
+        found = scorer.function(estimator, data.table.rows(rows), y)
+    except Exception:  # as for a home-made model without the tags that a scorer reads
+        return False
+    return bool(np.isclose(found, expected, rtol=1e-6, atol=1e-9, equal_nan=True))
+
+
+def _scorer_of_search(search: Any, outermost: bool) -> Scorer | None:
+    """Return the search's own scorer, or None if only its ``score`` method can apply that."""
+    if isinstance(search.scorer_, dict):
+        if not isinstance(search.refit, str):
+            raise ValueError(
+                "The search has several metrics and its refit names none of them, so scoring "
+                f"is needed: one of {listing(list(search.scorer_))}."
+            )
+        scorer = as_scorer(search.scorer_[search.refit], search.refit)
+    else:
+        scorer = as_scorer(search.scoring)
+    if scorer.recipe is not None:
+        return scorer
+    returns_dict = search.multimetric_ and not isinstance(search.scorer_, dict)
+    if not outermost or returns_dict:
+        return None
+
+    def score_best_model(_: Any, X: Any, y: Any, **params: Any) -> Any:
+        return scorer.function(search.best_estimator_, X, y, **params)
+
+    return replace(scorer, function=score_best_model)
+
+
+def _neg_log_loss(model: Any, X: Any, y: Any, sample_weight: Array | None = None) -> float:
+    probabilities = model.predict_proba(X)
+    if probabilities.shape[1] == 2:  # scikit-learn reads only the second column
+        probabilities = np.column_stack([1 - probabilities[:, 1], probabilities[:, 1]])
+    of_true_class = probabilities[as_array(y).reshape(-1, 1) == model.classes_]
+    eps = np.finfo(of_true_class.dtype if of_true_class.dtype.kind == "f" else float).eps
+    logarithms = np.log(of_true_class.clip(eps, 1 - eps), dtype=float)
+    return np.average(logarithms, weights=sample_weight)
+
+
+# This is "neg_log_loss" for rows that may lack some of the model's classes. It also leaves out
+# scikit-learn's checks of y, which take as long as fitting a small model.
+LOG_LOSS = replace(as_scorer("neg_log_loss"), function=_neg_log_loss)

@@ -1,8 +1,34 @@
-"""Comparing numbers that may differ by rounding."""
+"""Comparing numbers that may differ by rounding. The tolerances of all the checks are here."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from permimp._utils.arrays import Array, slices
+
+
+class Tolerance(NamedTuple):
+    """A relative difference that rounding can explain, by the precision of the arithmetic."""
+
+    float32: float
+    float64: float
+
+    def of(self, is_float32: bool) -> float:
+        return self.float32 if is_float32 else self.float64
+
+
+# Our outputs against the model's. The sums are long, and are added in another order.
+OUTPUTS = Tolerance(float32=1e-4, float64=1e-8)
+# The outputs of a wrapper's member. It is tighter, since the wrapper may magnify a difference.
+MEMBER_OUTPUTS = Tolerance(float32=1e-5, float64=1e-9)
+# What a Pipeline's steps make of the same row in two batches, relative to the column's spread.
+TRANSFORMED_VALUES = Tolerance(float32=1e-4, float64=1e-9)
+# Our score against the real scorer's. It is looser, since a log or a ratio magnifies rounding.
+SCORES = Tolerance(float32=1e-4, float64=1e-6)
+
+# A score may also be off by an absolute amount.
+SCORE_SLACK = 1e-7
+RANK_SCORE_SLACK = 5e-4  # the model's own rounding may split a tie that we keep
 
 LAST_BITS = 16  # rounding errors, by which one sum may differ when it is added in another order
 

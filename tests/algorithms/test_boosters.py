@@ -135,8 +135,8 @@ def test_an_order_that_rests_on_rounding_is_left_to_the_model():
     y = np.tile(y, 3)
     result = assert_like_brute(model, X, y, "auto", expect="batched", scoring="roc_auc")
     assert "own rounding" in result.notes[0]
-    named = permutation_importance(model, X, y, algorithm="trees", scoring="roc_auc")
-    assert "own rounding" in named.notes[0]
+    with pytest.raises(ValueError, match="own rounding"):
+        permutation_importance(model, X, y, algorithm="trees", scoring="roc_auc")
 
 
 def test_native_catboost():

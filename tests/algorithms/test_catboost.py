@@ -21,10 +21,9 @@ from permimp import (
     shapley_values,
 )
 from permimp._algorithms import OutputRequest, choose
-from permimp._algorithms.block import assemble
-from permimp._algorithms.trees import catboost as reader
-from permimp._algorithms.trees import catboost_statistics as statistics
-from permimp._algorithms.trees.catboost_hash import level_hash
+from permimp._algorithms.base import assemble
+from permimp._algorithms.trees.catboost import reader, statistics
+from permimp._algorithms.trees.catboost.hashing import level_hash
 from permimp._data import Move, as_table
 from permimp._models.model import Model
 

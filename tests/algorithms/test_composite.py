@@ -240,7 +240,7 @@ def test_a_member_that_is_misread_in_one_row_is_noticed():
 @pytest.mark.parametrize("scoring", ["neg_log_loss", "roc_auc"])
 @pytest.mark.parametrize("members", [VOTERS, VOTERS[:1]])
 def test_workers_change_no_bit(members, scoring, monkeypatch):
-    monkeypatch.setattr("permimp._algorithms.wrappers.composite._GRAIN", 2**12)
+    monkeypatch.setattr("permimp._algorithms.composite._GRAIN", 2**12)
     X, y = make_data("binary", n=1100)
     model = ensemble.StackingClassifier(members, cv=2).fit(X[:200], y[:200])
     one, two = (

@@ -199,7 +199,7 @@ def draw_data(data, task, extras):
 )
 @given(data=st.data())
 def test_contract(algorithm, kind, settings, tasks, extras, data):
-    rough = isinstance(kind, str) and kind.startswith("xgboost")
+    is_float32 = isinstance(kind, str) and kind.startswith("xgboost")
     if isinstance(kind, str):
         kind = getattr(pytest.importorskip(kind.split(".")[0]), kind.split(".")[1])
     task = data.draw(one_of(*tasks))
@@ -213,7 +213,7 @@ def test_contract(algorithm, kind, settings, tasks, extras, data):
             scoring["log loss"] = "neg_log_loss"
         if options["n_repeats"] != "exact":
             scoring["f1"] = "f1_macro"
-    tolerance = 1e-4 if rough or (form == "float32" and algorithm != "trees") else 1e-8
+    tolerance = 1e-4 if is_float32 or (form == "float32" and algorithm != "trees") else 1e-8
     with config_context(working_memory=data.draw(one_of(1024, 1024, 0.2))):
         assert_like_brute(
             model, X[90:], y[90:], algorithm, scoring=scoring, tolerance=tolerance, **options

@@ -10,7 +10,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.svm import SVC
 
 from permimp._algorithms import OutputRequest, choose
-from permimp._algorithms.block import assemble
+from permimp._algorithms.base import assemble
 from permimp._data import as_table
 from permimp._models.model import Model
 

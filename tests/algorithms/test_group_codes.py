@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from sklearn import config_context
 
-from permimp._algorithms.calling.group_codes import GroupCodes
+from permimp._algorithms.batched import GroupCodes
 from permimp._data import as_table
 
 

@@ -23,8 +23,8 @@ from sklearn.svm import SVR
 import permimp
 from permimp import permutation_importance
 from permimp._data import as_table
-from permimp._models.experiments import trace_by_experiment
-from permimp._models.pipelines import CONSTANT, MIXED
+from permimp._models.pipelines.cut import CONSTANT, MIXED
+from permimp._models.pipelines.experiments import trace_by_experiment
 
 FOREST = RandomForestRegressor(4, min_samples_leaf=2, random_state=0)
 step = FunctionTransformer
@@ -32,7 +32,7 @@ step = FunctionTransformer
 
 @pytest.fixture
 def any_size(monkeypatch):
-    monkeypatch.setattr("permimp._algorithms.wrappers.cutting._WORTH_TRACING", 0)
+    monkeypatch.setattr("permimp._algorithms.pipeline._WORTH_TRACING", 0)
 
 
 def clip(X):
@@ -405,7 +405,7 @@ def test_out_of_bag_and_selectors_are_as_without_tracing(monkeypatch):
     model = fit(X, y, step(product), FOREST)
     found = []
     for threshold in (0, np.inf):
-        monkeypatch.setattr("permimp._algorithms.wrappers.cutting._WORTH_TRACING", threshold)
+        monkeypatch.setattr("permimp._algorithms.pipeline._WORTH_TRACING", threshold)
         selector = permimp.PermutationImportance(model, cv=2, random_state=0).fit(X, y)
         out_of_bag = permimp.oob_importance(model, X, y, random_state=0)
         found.append((selector.feature_importances_, out_of_bag))

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from sklearn import ensemble
 
 from permimp._algorithms import OutputRequest, choose
-from permimp._algorithms.block import assemble
+from permimp._algorithms.base import assemble
 from permimp._data import Move, as_table
 from permimp._models.model import Model
 

@@ -9,14 +9,14 @@ from numpy.testing import assert_array_equal
 from sklearn import config_context, ensemble
 from sklearn.tree import DecisionTreeRegressor
 
-from permimp._algorithms.heads import regression_head
+from permimp._algorithms.links import regression_head
 from permimp._algorithms.trees import READERS
 from permimp._algorithms.trees.compiled import Walker
 from permimp._algorithms.trees.format import LEAF, SMALL_TREE, Ensemble, link, pack_values
 from permimp._algorithms.trees.plan import make_plan
 from permimp._algorithms.trees.walkers import walker_for
 from permimp._data import as_table
-from permimp._models.kinds import kind_of
+from permimp._models.wrappers import kind_of
 
 JOBS = st.fixed_dictionaries(
     {

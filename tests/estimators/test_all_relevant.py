@@ -18,7 +18,7 @@ from sklearn.tree import DecisionTreeRegressor
 from permimp import AllRelevantSelector
 from permimp._data import Dataset
 from permimp._estimators.all_relevant import _stands_out
-from permimp._estimators.shadows import _draw_donors, above_shadows
+from permimp._estimators.relevance import _draw_donors, above_shadows
 from permimp.samplers import Blocks
 
 NOISE = np.random.RandomState(0).randn(300, 8)

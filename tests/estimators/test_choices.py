@@ -223,7 +223,7 @@ def test_the_real_shuffle_is_made_in_the_first_measurements(
     make, algorithm, only_first, monkeypatch
 ):
     checks = []
-    monkeypatch.setattr(measurement, "check_drops", lambda *arguments: checks.append(arguments))
+    monkeypatch.setattr(measurement, "check_shuffle", lambda *arguments: checks.append(arguments))
     selector = make(Ridge(), algorithm=algorithm).fit(X, y)
     n_first = 4 if isinstance(selector, RecursiveSelector) else 2  # it has two eliminations
     assert len(checks) == n_first if only_first else len(checks) > n_first
@@ -233,12 +233,12 @@ def test_the_real_shuffle_is_made_in_the_first_measurements(
 def test_a_failed_real_shuffle_is_made_every_time(make, monkeypatch):
     algorithms = []
 
-    def refuse_linear(algorithm, *_):
-        algorithms.append(algorithm.name)
-        if algorithm.name == "linear":
+    def refuse_linear(measured, *_):
+        algorithms.append(measured.algorithm.name)
+        if measured.algorithm.name == "linear":
             raise measurement.Declined("its drop differs")
 
-    monkeypatch.setattr(measurement, "check_drops", refuse_linear)
+    monkeypatch.setattr(measurement, "check_shuffle", refuse_linear)
     assert kept(make(Ridge()).fit(X, y)) == [0, 1, 2]
     assert algorithms.count("linear") == algorithms.count("batched") >= 4
 
@@ -246,13 +246,13 @@ def test_a_failed_real_shuffle_is_made_every_time(make, monkeypatch):
 @every_selector
 def test_the_algorithm_is_chosen_for_the_whole_job(make, monkeypatch):
     sizes = []
-    choose = measurement.Setup.__init__
+    attempt = measurement.attempt
 
-    def watch(self, request, name):
+    def watch(request, *arguments):
         sizes.append(request.n_predictions)
-        choose(self, request, name)
+        return attempt(request, *arguments)
 
-    monkeypatch.setattr(measurement.Setup, "__init__", watch)
+    monkeypatch.setattr(measurement, "attempt", watch)
     make(Ridge()).fit(X, y)
     assert max(sizes) >= X.size * QUICK["n_repeats"]  # both folds, at the least
 

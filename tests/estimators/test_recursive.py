@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GroupKFold, KFold, PredefinedSplit
 
 from permimp import RecursiveSelector
-from permimp._estimators.curve import FoldCurve, choose_size
+from permimp._estimators.recursive import FoldCurve, choose_size
 
 X = np.random.RandomState(0).randn(200, 6)
 y = X @ [8, 4, 2, 1, 0, 0] + 0.3 * np.random.RandomState(1).randn(200)

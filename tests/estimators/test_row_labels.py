@@ -15,7 +15,7 @@ from permimp import (
     permutation_importance,
 )
 from permimp._data import RowLabels
-from permimp._estimators.curve import FoldCurve, choose_size
+from permimp._estimators.recursive import FoldCurve, choose_size
 
 PATIENTS = np.repeat(np.arange(40), 25)
 FOLDS = list(GroupKFold(5).split(PATIENTS, groups=PATIENTS))

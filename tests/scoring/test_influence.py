@@ -16,7 +16,7 @@ from permimp import drop_column_importance, permutation_importance
 from permimp._data import Dataset
 from permimp._models.model import as_model
 from permimp._scoring.binding import Scoring
-from permimp._scoring.metrics.sorting import Sorted
+from permimp._scoring.metrics.ranking import Sorted
 from permimp._scoring.scorers import as_scorer
 from permimp.samplers import Shuffle
 

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from permimp._algorithms import heads
+from permimp._algorithms import links
 from permimp._algorithms.base import Algorithm, OutputRequest, Unknown
 from permimp._algorithms.distances.radial import Machine, Radial
 from permimp._algorithms.linear.first_layer import Layer, Network
-from permimp._algorithms.numeric_input import (
+from permimp._algorithms.raw_scores import (
     check_room_for_model,
     check_room_for_sums,
     dense,
     rounding_of,
 )
-from permimp._models.kinds import prediction_kind
+from permimp._models.wrappers import prediction_kind
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
 
@@ -49,7 +49,7 @@ def _read_ridge(model: Any) -> Machine:
         gamma=1 / vectors.shape[1] if model.gamma is None else model.gamma,
         duals=model.dual_coef_.reshape(len(vectors), -1),
         intercept=np.zeros(1),
-        head=heads.regression_head(),
+        head=links.regression_head(),
     )
 
 
@@ -57,9 +57,9 @@ def _read_svm(request: OutputRequest, kind: str) -> Machine:
     model = request.model.core
     duals = dense(model.dual_coef_).T
     if kind in _REGRESSORS:
-        head = heads.regression_head()
+        head = links.regression_head()
     elif len(model.classes_) == 2:
-        head = heads.classification_head(model.classes_, probabilities=None)
+        head = links.classification_head(model.classes_, probabilities=None)
     else:
         if len(model.classes_) > _MOST_CLASSES and not request.insisted:
             raise Declined(f"with over {_MOST_CLASSES} classes, the model itself is faster")
@@ -78,7 +78,7 @@ def _as_network(model: Any, machine: Machine) -> Network:
     if model.kernel == "linear":  # the sums are linear in X too, so no hidden layer is needed
         weights = machine.vectors.T @ machine.duals.astype(float)
         bias = machine.intercept
-        rest: Callable[[Array], Array] = heads.identity
+        rest: Callable[[Array], Array] = links.identity
     else:
         weights = np.multiply(machine.vectors.T, machine.gamma, dtype=float, order="C")
         bias = np.asarray(model.coef0)
@@ -121,7 +121,7 @@ def _duals_of_pairs(model: Any, duals: Array) -> Array:
     return by_pair
 
 
-def _one_against_one(model: Any) -> heads.Head:
+def _one_against_one(model: Any) -> links.Head:
     """Each pair of classes has a sum, which votes for the first of them if it is above 0."""
     n_classes = len(model.classes_)
     pairs = np.array(list(combinations(range(n_classes), 2)))
@@ -142,15 +142,15 @@ def _one_against_one(model: Any) -> heads.Head:
 
     def margin(raw: Array) -> Array:
         nearest = np.abs(raw).min(axis=-1)
-        return np.minimum(nearest, heads.lead(decision(raw))) if model.break_ties else nearest
+        return np.minimum(nearest, links.lead(decision(raw))) if model.break_ties else nearest
 
     if model.decision_function_shape == "ovo":
-        return heads.Head(
-            links={"predict": predict, "decision_function": heads.identity},
+        return links.Head(
+            links={"predict": predict, "decision_function": links.identity},
             margins={"predict": margin},
         )
     if model.decision_function_shape == "ovr":
-        return heads.Head(
+        return links.Head(
             links={"predict": predict, "decision_function": decision},
             margins={"predict": margin, "decision_function": margin},
         )

@@ -6,19 +6,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from permimp._algorithms import heads
-from permimp._algorithms.base import Hints, OutputRequest, Unknown, donors_of, tiles
-from permimp._algorithms.block import Block
-from permimp._algorithms.numeric_input import (
+from permimp._algorithms import links
+from permimp._algorithms.base import Block, Hints, OutputRequest, Unknown, donors_of, tiles
+from permimp._algorithms.raw_scores import (
+    RAW,
+    RawScoreAlgorithm,
     check_room_for_model,
     check_room_for_sums,
     dense,
     finite_numbers,
     rounding_of,
 )
-from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._data import Table
-from permimp._models.kinds import prediction_kind
+from permimp._models.wrappers import prediction_kind
 from permimp._utils.arrays import Array, slices
 from permimp._utils.compiler_state import compiler_problem, is_ready
 from permimp._utils.errors import Declined
@@ -151,7 +151,7 @@ def _check_gain(request: OutputRequest) -> None:
         raise Declined("the job is too small to wait for the compiler")
 
 
-def _read_training_rows(request: OutputRequest) -> tuple[Array, Array, heads.Head]:
+def _read_training_rows(request: OutputRequest) -> tuple[Array, Array, links.Head]:
     """Return the training rows, their targets and the head. A class is a column of 0 and 1."""
     model = request.model.core
     stored = dense(model._fit_X)
@@ -161,11 +161,11 @@ def _read_training_rows(request: OutputRequest) -> tuple[Array, Array, heads.Hea
     check_room_for_model(stored.size + len(stored) * n_targets)
     if not is_classifier:
         targets = np.array(model._y, dtype=float, order="C").reshape(len(stored), -1)
-        return stored, targets, heads.regression_head()
+        return stored, targets, links.regression_head()
     targets = np.zeros((len(stored), n_targets))
     targets[np.arange(len(stored)), model._y] = 1
-    links: dict[str, heads.Link] = {
+    by_name: dict[str, links.Link] = {
         "predict": lambda shares: model.classes_.take(shares.argmax(axis=-1)),
-        "predict_proba": heads.identity,
+        "predict_proba": links.identity,
     }
-    return stored, targets, heads.Head(links, margins={"predict": heads.lead})
+    return stored, targets, links.Head(by_name, margins={"predict": links.lead})

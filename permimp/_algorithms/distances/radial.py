@@ -11,11 +11,16 @@ from typing import Self
 
 import numpy as np
 
-from permimp._algorithms.base import Hints, OutputRequest, donors_of, tiles
-from permimp._algorithms.block import Block
-from permimp._algorithms.heads import Head
-from permimp._algorithms.numeric_input import LONG_SUM_ERROR, dense, finite_numbers, rounding_of
-from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
+from permimp._algorithms.base import Block, Hints, OutputRequest, donors_of, tiles
+from permimp._algorithms.links import Head
+from permimp._algorithms.raw_scores import (
+    LONG_SUM_ERROR,
+    RAW,
+    RawScoreAlgorithm,
+    dense,
+    finite_numbers,
+    rounding_of,
+)
 from permimp._data import Table
 from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined

@@ -12,11 +12,16 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from permimp._algorithms import heads
-from permimp._algorithms.base import OutputRequest, donors_of, tiles
-from permimp._algorithms.block import Additive, Block
-from permimp._algorithms.numeric_input import HUGE_RATIO, column_sizes, dense, finite_numbers
-from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
+from permimp._algorithms import links
+from permimp._algorithms.base import Additive, Block, OutputRequest, donors_of, tiles
+from permimp._algorithms.raw_scores import (
+    HUGE_RATIO,
+    RAW,
+    RawScoreAlgorithm,
+    column_sizes,
+    dense,
+    finite_numbers,
+)
 from permimp._data import Table
 from permimp._utils.arrays import Array, slices
 from permimp._utils.memory import Share, items_per_chunk
@@ -43,7 +48,7 @@ class Linear(RawScoreAlgorithm):
         *,
         weights: Array,
         raw: Array,
-        head: heads.Head,
+        head: links.Head,
         rounding: float,
     ) -> None:
         super().__init__(request)
@@ -69,7 +74,7 @@ class Linear(RawScoreAlgorithm):
 
     def _as_one_sum(self) -> Additive | None:
         """Describe a model with one sum, which some tallies can score from its terms alone."""
-        plain = self._head.links["predict"] is heads.identity
+        plain = self._head.links["predict"] is links.identity
         # Taking out a huge term loses digits. That is harmless only if the outputs are the sums
         # themselves, because the loss is then huge too.
         if self._raw.shape[1] > 1 or (self._has_gaps and not plain):
@@ -183,7 +188,7 @@ class ColumnTerms(Linear):
     """For terms that are any function of their column. ``raw`` is their sum plus ``bias``."""
 
     def __init__(
-        self, request: OutputRequest, X: Array, *, bias: Array, head: heads.Head, rounding: float
+        self, request: OutputRequest, X: Array, *, bias: Array, head: links.Head, rounding: float
     ) -> None:
         self._n_sums = len(bias)
         raw = self._terms(X, [np.arange(X.shape[1])])[:, 0].T + bias

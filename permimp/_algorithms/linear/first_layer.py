@@ -11,18 +11,18 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from permimp._algorithms import heads
-from permimp._algorithms.base import Hints, OutputRequest, donors_of
-from permimp._algorithms.block import Block
-from permimp._algorithms.numeric_input import (
+from permimp._algorithms import links
+from permimp._algorithms.base import Block, Hints, OutputRequest, donors_of
+from permimp._algorithms.raw_scores import (
     HUGE_RATIO,
     LONG_SUM_ERROR,
+    RAW,
+    RawScoreAlgorithm,
     check_room_for_sums,
     dense,
     finite_numbers,
     rounding_of,
 )
-from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._data import Table
 from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined
@@ -42,7 +42,7 @@ class Network:
     weights: Array
     bias: Array
     rest: Callable[[Array], Array]  # may overwrite its argument
-    head: heads.Head
+    head: links.Head
     rounding: float  # the model's relative error
     widest: int  # the units of its largest layer
 
@@ -142,12 +142,12 @@ class Layer(RawScoreAlgorithm):
 
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "identity": heads.identity,
-    "logistic": heads.sigmoid,
+    "identity": links.identity,
+    "logistic": links.sigmoid,
     "tanh": lambda values: np.tanh(values, out=values),
     "relu": lambda values: np.maximum(values, 0, out=values),
 }
-_REGRESSION_LINKS: dict[str, heads.Link] = {"identity": heads.identity, "exp": np.exp}
+_REGRESSION_LINKS: dict[str, links.Link] = {"identity": links.identity, "exp": np.exp}
 
 
 def read_perceptron(request: OutputRequest) -> Layer:
@@ -175,14 +175,14 @@ def read_perceptron(request: OutputRequest) -> Layer:
     return Layer(request, "linear", network)
 
 
-def _perceptron_head(request: OutputRequest) -> heads.Head:
+def _perceptron_head(request: OutputRequest) -> links.Head:
     model = request.model.core
     last = model.out_activation_
     if not hasattr(model, "classes_"):
         if last in _REGRESSION_LINKS:
-            return heads.regression_head(_REGRESSION_LINKS[last])
+            return links.regression_head(_REGRESSION_LINKS[last])
     elif last == "softmax" or (last == "logistic" and model.n_outputs_ == 1):
-        return heads.classification_head(model.classes_)
+        return links.classification_head(model.classes_)
     elif last == "logistic":
         raise Declined("it does not know multi-label perceptrons")
     raise Declined(f"it does not know the output activation {last!r}")

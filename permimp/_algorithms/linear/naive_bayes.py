@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from permimp._algorithms import heads
+from permimp._algorithms import links
 from permimp._algorithms.base import OutputRequest
 from permimp._algorithms.linear.additive import ColumnTerms, Linear
-from permimp._algorithms.numeric_input import (
+from permimp._algorithms.raw_scores import (
     check_room_for_sums,
     dense,
     finite_numbers,
@@ -16,7 +16,7 @@ from permimp._algorithms.numeric_input import (
     weighted_sums,
 )
 from permimp._data import Table
-from permimp._models.kinds import prediction_kind
+from permimp._models.wrappers import prediction_kind
 from permimp._utils.arrays import Array
 
 
@@ -33,10 +33,10 @@ def _posterior(joint: Array) -> Array:
         return np.exp(joint - (top + np.log1p(others)))
 
 
-def _head(request: OutputRequest) -> heads.Head:
+def _head(request: OutputRequest) -> links.Head:
     classes = request.model.core.classes_
     check_room_for_sums(request.table, len(classes))
-    return heads.classification_head(classes, _posterior)
+    return links.classification_head(classes, _posterior)
 
 
 def _read_counts(request: OutputRequest) -> Linear:

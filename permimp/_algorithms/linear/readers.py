@@ -6,21 +6,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from permimp._algorithms import heads
+from permimp._algorithms import links
 from permimp._algorithms.base import Algorithm, OutputRequest, Unknown
 from permimp._algorithms.linear import naive_bayes
 from permimp._algorithms.linear.additive import Linear
 from permimp._algorithms.linear.first_layer import read_perceptron
-from permimp._algorithms.numeric_input import (
+from permimp._algorithms.raw_scores import (
     check_room_for_sums,
     finite_numbers,
     rounding_of,
     weighted_sums,
 )
 from permimp._data import Table, as_table
-from permimp._models.affine import weights_before
-from permimp._models.kinds import prediction_kind
-from permimp._models.wrappers import flatten, unwrap
+from permimp._models.pipelines.affine import weights_before
+from permimp._models.wrappers import flatten, prediction_kind, unwrap
 from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, items_per_chunk
@@ -42,11 +41,11 @@ class _Formula(NamedTuple):
 
     coef: Any
     intercept: Any
-    head: heads.Head
+    head: links.Head
 
 
-def _regressor(model: Any, link: heads.Link = heads.identity) -> _Formula:
-    return _Formula(model.coef_, model.intercept_, heads.regression_head(link))
+def _regressor(model: Any, link: links.Link = links.identity) -> _Formula:
+    return _Formula(model.coef_, model.intercept_, links.regression_head(link))
 
 
 def _log_regressor(model: Any) -> _Formula:
@@ -60,37 +59,37 @@ def _tweedie(model: Any) -> _Formula:
     return _log_regressor(model) if logged else _regressor(model)
 
 
-def _classifier(model: Any, probabilities: heads.Link | None = None) -> _Formula:
-    head = heads.classification_head(model.classes_, probabilities)
+def _classifier(model: Any, probabilities: links.Link | None = None) -> _Formula:
+    head = links.classification_head(model.classes_, probabilities)
     return _Formula(model.coef_, model.intercept_, head)
 
 
 def _discriminant(model: Any) -> _Formula:
-    return _classifier(model, heads.logistic)
+    return _classifier(model, links.logistic)
 
 
 def _logistic(model: Any) -> _Formula:
     one_against_rest = getattr(model, "multi_class", "") == "ovr" or model.solver == "liblinear"
-    return _classifier(model, heads.against_the_rest if one_against_rest else heads.logistic)
+    return _classifier(model, links.against_the_rest if one_against_rest else links.logistic)
 
 
 def _gradient_descent(model: Any) -> _Formula:
     """The labels come from the sums whatever the loss. The probabilities of most are unknown."""
-    return _classifier(model, heads.against_the_rest if model.loss == "log_loss" else None)
+    return _classifier(model, links.against_the_rest if model.loss == "log_loss" else None)
 
 
 def _cox(model: Any) -> _Formula:
-    return _Formula(model.coef_, 0.0, heads.regression_head())
+    return _Formula(model.coef_, 0.0, links.regression_head())
 
 
 def _coxnet(model: Any) -> _Formula:
     """It predicts with the last penalty of its path."""
-    return _Formula(model.coef_[:, -1], -model.offset_[-1], heads.regression_head())
+    return _Formula(model.coef_[:, -1], -model.offset_[-1], links.regression_head())
 
 
 def _survival_svm(model: Any) -> _Formula:
     link = np.negative if model.rank_ratio == 1 else np.exp  # a risk, or else a time
-    return _Formula(model.coef_, getattr(model, "intercept_", 0.0), heads.regression_head(link))
+    return _Formula(model.coef_, getattr(model, "intercept_", 0.0), links.regression_head(link))
 
 
 _FORMULAS: dict[str, Callable[[Any], _Formula]] = {

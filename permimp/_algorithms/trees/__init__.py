@@ -5,8 +5,8 @@ Start with ``algorithm.py``, then ``format.py`` and ``compiled.py``.
 
 from permimp._algorithms.base import Algorithm, OutputRequest
 from permimp._algorithms.trees.algorithm import READERS, Trees
-from permimp._algorithms.trees.catboost import has_categories
-from permimp._algorithms.trees.catboost_categories import CategoryTrees
+from permimp._algorithms.trees.catboost.categories import CategoryTrees
+from permimp._algorithms.trees.catboost.reader import has_categories
 
 __all__ = ["READERS", "Trees", "tree_algorithm"]
 

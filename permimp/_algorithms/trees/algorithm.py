@@ -9,10 +9,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from permimp._algorithms.base import Hints, OutputRequest, Unknown, donors_of, one_row_per_code
-from permimp._algorithms.block import Block
+from permimp._algorithms.base import (
+    Block,
+    Hints,
+    OutputRequest,
+    Unknown,
+    donors_of,
+    one_row_per_code,
+)
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
-from permimp._algorithms.trees import catboost, lightgbm, members, scikit, survival, xgboost
+from permimp._algorithms.trees import lightgbm, members, scikit, survival, xgboost
+from permimp._algorithms.trees.catboost import reader as catboost
 from permimp._algorithms.trees.compile_cost import check_compiler
 from permimp._algorithms.trees.format import NARROW_LEAF, Ensemble, link, pack_values
 from permimp._algorithms.trees.walkers import (
@@ -23,7 +30,7 @@ from permimp._algorithms.trees.walkers import (
     walker_for,
 )
 from permimp._data import Table, combine_codes
-from permimp._models.kinds import prediction_kind
+from permimp._models.wrappers import prediction_kind
 from permimp._utils.arrays import LANES, Array, slices
 from permimp._utils.compiler_state import damaged_caches
 from permimp._utils.errors import Declined

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from permimp._algorithms.numeric_input import dense
+from permimp._algorithms.raw_scores import dense
 from permimp._data import Table, as_table
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from permimp._algorithms import heads
+from permimp._algorithms import links
 from permimp._algorithms.trees.categories import listed_categories
 from permimp._algorithms.trees.format import Ensemble
 from permimp._algorithms.trees.inputs import (
@@ -155,46 +155,46 @@ def _left_codes(
     return left_codes
 
 
-def _head(model: Any, objective: str) -> heads.Head:
+def _head(model: Any, objective: str) -> links.Head:
     """``objective`` is a name with options, such as "binary sigmoid:1"."""
     name, *words = objective.split() or ["custom"]
     options = dict(word.partition(":")[::2] for word in words)
     check_known("option of the objective", options, _OBJECTIVE_OPTIONS)
     link = _link(name, options)
     if not hasattr(model, "classes_"):
-        return heads.regression_head(link)
+        return links.regression_head(link)
     if name not in (*_LOGISTIC, "multiclass"):
         raise Declined("the classifier's objective gives no probabilities")
-    return heads.classification_head(model.classes_, heads.with_both_classes(link))
+    return links.classification_head(model.classes_, links.with_both_classes(link))
 
 
-def _link(objective: str, options: dict[str, str]) -> heads.Link:
+def _link(objective: str, options: dict[str, str]) -> links.Link:
     if objective in _LOGISTIC:
         slope = float(options.get("sigmoid", 1))
-        return lambda raw: heads.sigmoid(slope * raw)
+        return lambda raw: links.sigmoid(slope * raw)
     if objective in _LOGGED:
         return np.exp
     if objective == "multiclass":
-        return heads.softmax
+        return links.softmax
     if objective == "cross_entropy_lambda":
         return lambda raw: np.logaddexp(0, raw)
     check_known("objective", [objective], _PLAIN)
     if "sqrt" in options:
         return lambda raw: raw * np.abs(raw)
-    return heads.identity
+    return links.identity
 
 
-def _averaged(head: heads.Head, n_iterations: int) -> heads.Head:
+def _averaged(head: links.Head, n_iterations: int) -> links.Head:
     """In random forest mode, all but ``decision_function`` comes from the mean of the trees."""
 
     def mean(sums: Array) -> Array:
         return sums / n_iterations
 
     averaged = head.on(mean)
-    links = averaged.links | {"margin": mean}
-    if "decision_function" in links:
-        links["decision_function"] = heads.identity
-    return heads.Head(links, averaged.margins)
+    by_name = averaged.links | {"margin": mean}
+    if "decision_function" in by_name:
+        by_name["decision_function"] = links.identity
+    return links.Head(by_name, averaged.margins)
 
 
 READERS = {

@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from permimp._algorithms import heads
+from permimp._algorithms import links
 from permimp._algorithms.trees.format import Ensemble
 from permimp._algorithms.trees.scikit import mean_of_shares, mean_of_values
 from permimp._algorithms.trees.scikit_nodes import join_trees
 from permimp._data import Table
-from permimp._models.kinds import prediction_kind
-from permimp._models.wrappers import flatten
+from permimp._models.wrappers import flatten, prediction_kind
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
 
@@ -60,7 +59,7 @@ def read_adaboost(model: Any, table: Table) -> Ensemble:
         # Two classes have one sum: the second's minus the first's.
         return found[:, 1:] - found[:, :1] if n_others == 1 else found
 
-    head = heads.classification_head(classes, lambda raw: heads.logistic(raw / n_others))
+    head = links.classification_head(classes, lambda raw: links.logistic(raw / n_others))
     return join_trees(members, table, votes, head)
 
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from permimp._algorithms import heads
+from permimp._algorithms import links
 from permimp._algorithms.checked import MODEL_LOCK
 from permimp._algorithms.trees.categories import listed_categories
 from permimp._algorithms.trees.format import Ensemble
 from permimp._algorithms.trees.inputs import check_known, set_bits, tree_values
 from permimp._algorithms.trees.scikit_nodes import join_trees
 from permimp._data import Table
-from permimp._models.kinds import kind_of
+from permimp._models.wrappers import kind_of
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
 
@@ -23,8 +23,8 @@ _HISTOGRAM_FIELDS = (
     "value count feature_idx num_threshold missing_go_to_left left right gain depth is_leaf "
     "bin_threshold is_categorical bitset_idx"
 )
-_REGRESSION_LINKS: dict[str, heads.Link] = {
-    "sklearn.IdentityLink": heads.identity,
+_REGRESSION_LINKS: dict[str, links.Link] = {
+    "sklearn.IdentityLink": links.identity,
     "sklearn.LogLink": np.exp,
 }
 _CLASSIFICATION_LINKS = ("sklearn.LogitLink", "sklearn.MultinomialLogit")
@@ -54,8 +54,8 @@ def mean_of_values(members: Sequence[Any], table: Table, **options: Any) -> Ense
     return join_trees(members, table, values, mean_head(len(members)), **options)
 
 
-def mean_head(n_trees: int) -> heads.Head:
-    return heads.regression_head(lambda sums: sums / n_trees)
+def mean_head(n_trees: int) -> links.Head:
+    return links.regression_head(lambda sums: sums / n_trees)
 
 
 def mean_of_shares(
@@ -67,11 +67,11 @@ def mean_of_shares(
 ) -> Ensemble:
     """Join trees that vote. ``shares`` gives the leaves × classes of one of them."""
     n_trees = len(members)
-    links = {
+    by_name = {
         "predict": lambda sums: classes.take(sums.argmax(axis=-1)),
         "predict_proba": lambda sums: sums / n_trees,
     }
-    head = heads.Head(links, {"predict": heads.lead})
+    head = links.Head(by_name, {"predict": links.lead})
     if len(classes) != 2:
         return join_trees(members, table, shares, head, **options)
 
@@ -98,11 +98,11 @@ def _several_targets(members: Sequence[Any], table: Table, model: Any) -> Ensemb
         return np.stack([labels[part.argmax(axis=-1)] for labels, part in parts], axis=-1)
 
     def least_lead(sums: Array) -> Array:
-        return np.min([heads.lead(part) for part in np.split(sums, edges, axis=-1)], axis=0)
+        return np.min([links.lead(part) for part in np.split(sums, edges, axis=-1)], axis=0)
 
     n_trees = len(members)
-    links = {"predict": predict, "predict_proba": lambda sums: sums / n_trees}
-    head = heads.Head(links, {"predict": least_lead})
+    by_name = {"predict": predict, "predict_proba": lambda sums: sums / n_trees}
+    head = links.Head(by_name, {"predict": least_lead})
     return join_trees(members, table, shares, head, forest=model)
 
 
@@ -124,13 +124,13 @@ def read_isolation_forest(model: Any, table: Table) -> Ensemble:
     def score(sums: Array) -> Array:
         return -(2 ** (-sums[..., 0] / expected_depth))
 
-    links = {
+    by_name = {
         "score_samples": score,
         "decision_function": lambda sums: score(sums) - offset,
         "predict": lambda sums: np.where(score(sums) < offset, -1, 1),
     }
     boundary = -expected_depth * np.log2(-offset)
-    head = heads.Head(links, {"predict": lambda sums: np.abs(sums[..., 0] - boundary)})
+    head = links.Head(by_name, {"predict": lambda sums: np.abs(sums[..., 0] - boundary)})
     sees_all = members[0].tree_.n_features == table.n_columns
     columns = None if sees_all else model.estimators_features_
     return join_trees(members, table, depths, head, columns=columns)
@@ -140,14 +140,14 @@ def read_boosting(model: Any, table: Table) -> Ensemble:
     if hasattr(model, "classes_"):
         check_known("loss", [model.loss], _LOG_ODDS_SCALE)
         scale = _LOG_ODDS_SCALE[model.loss]
-        head = heads.classification_head(model.classes_, lambda raw: heads.logistic(scale * raw))
+        head = links.classification_head(model.classes_, lambda raw: links.logistic(scale * raw))
     else:
         check_known("loss", [model.loss], _REGRESSION_LOSSES)
-        head = heads.regression_head()
+        head = links.regression_head()
     return sum_of_stages(model, table, head, np.ones(len(model.estimators_)))
 
 
-def sum_of_stages(model: Any, table: Table, head: heads.Head, stage_weights: Array) -> Ensemble:
+def sum_of_stages(model: Any, table: Table, head: links.Head, stage_weights: Array) -> Ensemble:
     """Join the trees of gradient boosting, which has one for each sum in each stage."""
     if model.init not in (None, "zero"):
         raise Declined("the boosting starts from a model of its own (init)")
@@ -203,13 +203,13 @@ def read_histogram_boosting(model: Any, table: Table) -> Ensemble:
     )
 
 
-def _histogram_head(model: Any) -> heads.Head:
+def _histogram_head(model: Any) -> links.Head:
     link = kind_of(model._loss.link)
     if hasattr(model, "classes_"):
         check_known("link", [link], _CLASSIFICATION_LINKS)
-        return heads.classification_head(model.classes_)
+        return links.classification_head(model.classes_)
     check_known("link", [link], _REGRESSION_LINKS)
-    return heads.regression_head(_REGRESSION_LINKS[link])
+    return links.regression_head(_REGRESSION_LINKS[link])
 
 
 READERS = {

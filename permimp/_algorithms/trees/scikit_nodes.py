@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from permimp._algorithms.heads import Head
+from permimp._algorithms.links import Head
 from permimp._algorithms.trees.categories import CategorySplits
 from permimp._algorithms.trees.format import Ensemble
 from permimp._algorithms.trees.inputs import numbered, tree_values

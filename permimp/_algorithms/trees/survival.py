@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from permimp._algorithms import heads
+from permimp._algorithms import links
 from permimp._algorithms.trees.format import Ensemble
 from permimp._algorithms.trees.inputs import check_known
 from permimp._algorithms.trees.scikit import mean_head, sum_of_stages
@@ -13,7 +13,7 @@ from permimp._data import Table
 from permimp._utils.arrays import Array
 
 # Cox's loss gives a risk. The others fit the logarithm of the time.
-_LINKS: dict[str, heads.Link] = {"coxph": heads.identity, "squared": np.exp, "ipcwls": np.exp}
+_LINKS: dict[str, links.Link] = {"coxph": links.identity, "squared": np.exp, "ipcwls": np.exp}
 
 
 def read_forest(model: Any, table: Table) -> Ensemble:
@@ -33,7 +33,7 @@ def read_forest(model: Any, table: Table) -> Ensemble:
 def read_boosting(model: Any, table: Table) -> Ensemble:
     check_known("loss", [model.loss], _LINKS)
     weights = getattr(model, "_scale", np.ones(len(model.estimators_)))  # dropout sets them
-    return sum_of_stages(model, table, heads.regression_head(_LINKS[model.loss]), weights)
+    return sum_of_stages(model, table, links.regression_head(_LINKS[model.loss]), weights)
 
 
 READERS = {

@@ -15,9 +15,9 @@ FEWEST_ROWS = 16
 
 def walker_for(trees: Packed) -> Any:
     # These modules import numba.
+    from permimp._algorithms.trees.catboost.symmetric import SymmetricWalker
     from permimp._algorithms.trees.compiled import Walker
     from permimp._algorithms.trees.shallow import ShallowWalker
-    from permimp._algorithms.trees.symmetric import SymmetricWalker
 
     walkers = {"any": Walker, "shallow": ShallowWalker, "symmetric": SymmetricWalker}
     return walkers[trees.shape](trees)

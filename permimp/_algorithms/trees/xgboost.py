@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from scipy.special import logit
 
-from permimp._algorithms import heads
+from permimp._algorithms import links
 from permimp._algorithms.trees.binary import load_ubjson
 from permimp._algorithms.trees.categories import listed_categories
 from permimp._algorithms.trees.format import Ensemble
 from permimp._algorithms.trees.inputs import category_columns, check_known, numbered, tree_values
 from permimp._data import Table
-from permimp._models.kinds import prediction_kind
+from permimp._models.wrappers import prediction_kind
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
 
@@ -195,25 +195,25 @@ def _recode(
     return {level: code_of[key] for level, key in zip(levels, keys, strict=True) if key in code_of}
 
 
-def _head(model: Any, objective: str, n_sums: int, version: list[int]) -> heads.Head:
+def _head(model: Any, objective: str, n_sums: int, version: list[int]) -> links.Head:
     check_known("objective", [objective], (*_LOGISTIC, *_LOGGED, *_MULTICLASS, *_PLAIN))
     if hasattr(model, "classes_"):
         if objective not in _MULTICLASS and (n_sums > 1 or objective not in _LOGISTIC):
             raise Declined("it does not know this classifier's objective, or its several labels")
-        return heads.classification_head(model.classes_)
+        return links.classification_head(model.classes_)
     if objective == "multi:softmax":
-        return heads.classification_head(np.arange(n_sums, dtype=np.float32), probabilities=None)
+        return links.classification_head(np.arange(n_sums, dtype=np.float32), probabilities=None)
     if objective == "multi:softprob":
-        return heads.regression_head(heads.softmax)
+        return links.regression_head(links.softmax)
     if objective in _LOGISTIC:
-        return heads.regression_head(heads.sigmoid)
+        return links.regression_head(links.sigmoid)
     if objective in _LOGGED:
-        return heads.regression_head(np.exp)
+        return links.regression_head(np.exp)
     if objective == "reg:expectileerror" and n_sums > 1:
         raise Declined("it does not know how the model combines several expectiles")
     if objective == "reg:quantileerror" and version >= _SORTS_QUANTILES:
-        return heads.regression_head(np.sort)  # so that a row's quantiles cannot cross
-    return heads.regression_head()
+        return links.regression_head(np.sort)  # so that a row's quantiles cannot cross
+    return links.regression_head()
 
 
 READERS = {

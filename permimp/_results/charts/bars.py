@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from permimp._results.charts.canvas import GREY, PLAIN, finish_rows, ink, named_rows, write_values
-from permimp._results.ranking import Ranking
+from permimp._results.tables import Ranking
 from permimp._results.text import capitalised, number_style
 from permimp._utils.arrays import Array
 

@@ -13,7 +13,7 @@ from permimp._results.charts.bars import add_bars
 from permimp._results.charts.canvas import PLAIN
 from permimp._results.charts.heatmap import draw_cells
 from permimp._results.importance import ImportanceResult
-from permimp._results.ranking import Ranking
+from permimp._results.tables import Ranking
 from permimp._results.text import capitalised, number_style, shorten
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice

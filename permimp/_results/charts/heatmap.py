@@ -7,7 +7,7 @@ import numpy as np
 
 from permimp._results.charts import canvas
 from permimp._results.charts.canvas import PLAIN
-from permimp._results.ranking import Ranking
+from permimp._results.tables import Ranking
 from permimp._results.text import capitalised, number_style, shorten
 from permimp._utils.arrays import Array
 

@@ -114,6 +114,7 @@ class Metric:
     outputs: Array  # without any shuffle
     best: float | None = None
     opaque: bool = False  # the outputs are scores already, and have no axis for the rows
+    from_dict: bool = False  # the scorer returns a dict, in which the name is a key
     title: str = ""  # the plain name, such as "ROC AUC", if it has one
     is_loss: bool = False  # the score is a loss, negated
     baseline: float = field(init=False)

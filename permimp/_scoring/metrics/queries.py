@@ -11,7 +11,7 @@ from sklearn.metrics import ndcg_score
 
 from permimp._data import as_array, label_codes
 from permimp._scoring.metrics.metric import Statistic, Target
-from permimp._scoring.metrics.sorting import Sorted
+from permimp._scoring.metrics.ranking import Sorted
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
 

@@ -9,7 +9,6 @@ import sklearn.metrics
 
 from permimp._scoring.metrics import (
     classification,
-    confusion,
     queries,
     ranking,
     regression,
@@ -86,12 +85,14 @@ METRICS = {
     "balanced_accuracy_score": MetricFacts(
         "balanced accuracy", "labels", 1, classification.balanced_accuracy_score
     ),
-    "f1_score": MetricFacts("F1", "labels", 1, influence=confusion.f1_score),
-    "fbeta_score": MetricFacts("F-beta", "labels", 1, influence=confusion.fbeta_score),
-    "precision_score": MetricFacts("precision", "labels", 1, influence=confusion.precision_score),
-    "recall_score": MetricFacts("recall", "labels", 1, influence=confusion.recall_score),
+    "f1_score": MetricFacts("F1", "labels", 1, influence=classification.f1_score),
+    "fbeta_score": MetricFacts("F-beta", "labels", 1, influence=classification.fbeta_score),
+    "precision_score": MetricFacts(
+        "precision", "labels", 1, influence=classification.precision_score
+    ),
+    "recall_score": MetricFacts("recall", "labels", 1, influence=classification.recall_score),
     "matthews_corrcoef": MetricFacts(
-        "MCC", "labels", 1, influence=confusion.matthews_corrcoef, needs_varied_y=True
+        "MCC", "labels", 1, influence=classification.matthews_corrcoef, needs_varied_y=True
     ),
     "cohen_kappa_score": MetricFacts("Cohen's kappa", "labels", 1, needs_varied_y=True),
     "jaccard_score": MetricFacts("Jaccard index", "labels", 1),

@@ -3,8 +3,7 @@
 from permimp._scoring.metrics.metric import Metric
 from permimp._scoring.tallies.all_pairs import ExactTally
 from permimp._scoring.tallies.base import TallySpec, WholeTally
-from permimp._scoring.tallies.influence import InfluenceTally
-from permimp._scoring.tallies.row_losses import RowTally
+from permimp._scoring.tallies.repeats import InfluenceTally, RowTally
 from permimp.samplers._draws import Draws, EveryDonor
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from permimp._algorithms.block import Additive, Block
+from permimp._algorithms.base import Additive, Block
 from permimp._inference.standard_errors import Evidence, SamplingVariance
 from permimp._scoring.metrics.metric import Metric
 from permimp._utils.arrays import Array, slices

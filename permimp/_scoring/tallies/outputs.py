@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from permimp._algorithms.block import Additive, Block
+from permimp._algorithms.base import Additive, Block
 from permimp._scoring.tallies.base import Scope, Tally
 from permimp._utils.arrays import Array
 

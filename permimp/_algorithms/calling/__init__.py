@@ -1,1 +1,0 @@
-"""The algorithms that call the model, and so work for any model."""

@@ -1,0 +1,244 @@
+"""Pipelines: the first steps transform X once, and the last model gets its own algorithm.
+
+A step may mix columns. Say it adds the ratio a / b to the columns a, b and c. A shuffle of c only
+moves values of the transformed table, and so does a shuffle of a and b together. But a shuffle of a
+alone gives ratios that no row has. So for that group, the shuffled rows go through the real steps.
+The results become extra donors, from which the last model's algorithm takes a and a / b.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+
+from permimp._algorithms.base import Algorithm, Block, OutputRequest, Unknown, donors_of, tiles
+from permimp._algorithms.checked import MODEL_LOCK
+from permimp._data import Move, Table, as_table
+from permimp._data.comparing import same_values
+from permimp._data.probe import without_index
+from permimp._models.composites import cut_forwarder
+from permimp._models.model import Model
+from permimp._models.pipelines.cut import CONSTANT, PipelineCut, checked_cut
+from permimp._models.pipelines.experiments import rows_to_trace, trace_by_experiment
+from permimp._models.pipelines.tracing import count_steps_to_trace
+from permimp._models.wrappers import chain, flatten, is_pipeline
+from permimp._utils.arrays import LANES, Array, slices
+from permimp._utils.errors import Declined
+from permimp._utils.memory import Share, items_per_chunk
+
+# The job must have this many predictions for each row that the experiments would transform.
+_WORTH_TRACING = 3
+
+Choose = Callable[[OutputRequest], Algorithm]
+
+
+# Where to cut a Pipeline or a selector, and which algorithm serves that cut.
+#
+# Known first steps are cut off without experiments. If an unknown step comes next, the rest of the
+# Pipeline comes here again, and is then traced by experiment.
+
+
+def pipeline(request: OutputRequest, choose: Choose, *, at_any_size: bool = False) -> Algorithm:
+    """Return the algorithm for a Pipeline. ``choose`` picks one for the steps that are left."""
+    model = request.model.core
+    if not is_pipeline(model):
+        raise Unknown("the model is not a Pipeline")
+    request.check_outputs_suffice()
+    cut = checked_cut(model, request.table)
+    if cut.steps or not is_pipeline(cut.rest):
+        return Piped(request, cut, choose)
+    return _traced_by_experiment(request, choose, at_any_size or request.insisted)
+
+
+def _traced_by_experiment(request: OutputRequest, choose: Choose, at_any_size: bool) -> Algorithm:
+    steps = flatten(request.model.core)
+    problem = f"its first step, {type(steps[0]).__name__}, may mix columns"
+    n_traced = count_steps_to_trace(steps[:-1])
+    if not n_traced:
+        raise Declined(problem)
+    if not at_any_size and request.n_predictions < _WORTH_TRACING * rows_to_trace(request.table):
+        raise Declined(f"{problem}, and the job is too small to repay tracing it")
+
+    traced = steps[:n_traced]
+    names = ", ".join(type(step).__name__ for step in traced)
+    try:
+        cut = trace_by_experiment(traced, chain(steps[n_traced:]), request.table)
+    except Declined as reason:
+        raise Declined(f"its first steps ({names}) cannot be traced: {reason}") from reason
+
+    note = f"The Pipeline's steps ({names}) were traced by experiment."
+    algorithm: Algorithm
+    if len(cut.feeders):
+        algorithm = PartlyMixed(request, cut, choose)
+        note += f" They mix {len(cut.feeders)} of their {request.table.n_columns} columns."
+    else:
+        algorithm = Piped(request, cut, choose)
+    algorithm.notes = [note, *algorithm.notes]
+    return algorithm
+
+
+def selector(request: OutputRequest, choose: Choose) -> Algorithm:
+    """Return the algorithm for a selector that predicts with a model of its own."""
+    request.check_outputs_suffice()
+    algorithm = Piped(request, cut_forwarder(request.model.core, request.table), choose)
+    algorithm.name = f"composite({algorithm.inner.name})"
+    return algorithm
+
+
+def donor_bytes(algorithm: Algorithm) -> float:
+    """Return what one extra donor takes, in all the forms that wrappers give it on its way in."""
+    return getattr(algorithm, "donor_bytes", algorithm.request.table.row_bytes)
+
+
+class Piped(Algorithm):
+    """Hands the transformed X to the algorithm that ``choose`` picks for the rest of the model."""
+
+    def __init__(self, request: OutputRequest, cut: PipelineCut, choose: Choose) -> None:
+        super().__init__(request)
+        inner = choose(replace(request, model=Model(cut.rest), table=cut.table))
+        if inner.mismatch:
+            raise Declined("its later steps mix rows, or add noise")
+        self._cut = cut
+        self.inner = inner
+        self.name = "pipeline+" + inner.name.removeprefix("pipeline+")
+        self.notes = inner.notes
+        self.unshuffled = inner.unshuffled
+        self.hints = inner.hints
+
+    @property
+    def donor_bytes(self) -> float:
+        return self.request.table.row_bytes + donor_bytes(self.inner)
+
+    def _mapped(self, groups: Sequence[Array]) -> list[Array]:
+        return [self._cut.outputs_of(columns) for columns in groups]
+
+    def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        return self.inner.blocks(self._mapped(groups), rows, donors)
+
+    def with_extra_donors(self, extra: Table) -> Self:
+        transformed = as_table(self._cut.transform(extra.rows()))
+        self._check_constants(transformed)
+        extended = copy(self)
+        extended.inner = self.inner.with_extra_donors(transformed)
+        return extended
+
+    def _check_constants(self, transformed: Table) -> None:
+        """An output that is constant in X has no known source, so new rows must not change it."""
+        constants = np.flatnonzero(self._cut.sources == CONSTANT)
+        if not len(constants):
+            return
+        first_row = as_table(self._cut.table.head(1).select(constants))
+        expected = first_row.take(np.zeros(transformed.n_rows, dtype=int))
+        if not same_values(expected, as_table(transformed.select(constants))):
+            raise Declined("the extra donors change an output whose source is not known")
+
+    def donor_codes(self, columns: Array) -> Array:
+        return self.inner.donor_codes(self._cut.outputs_of(columns))
+
+    def pairs(
+        self, groups: Sequence[Array], rows: Array, donor_codes: list[Array]
+    ) -> Iterator[Block]:
+        return self.inner.pairs(self._mapped(groups), rows, donor_codes)
+
+    def exact_shapley(
+        self, method: str, groups: Sequence[Array], coalitions: list[list[int]]
+    ) -> Callable[..., Array] | None:
+        return self.inner.exact_shapley(method, self._mapped(groups), coalitions)
+
+    def terms(self, groups: Sequence[Array]) -> Array:
+        return self.inner.terms(self._mapped(groups))
+
+
+class PartlyMixed(Piped):
+    def __init__(self, request: OutputRequest, cut: PipelineCut, choose: Choose) -> None:
+        super().__init__(request, cut, choose)
+        self._without_extra_donors = self.inner
+        self.hints = replace(self.hints, rounds_by_batch=True, cheap_pairs=False, additive=None)
+
+    def with_extra_donors(self, extra: Table) -> Self:
+        extended = super().with_extra_donors(extra)
+        extended.request = replace(self.request, table=self.request.table.append(extra))
+        return extended
+
+    def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        needs_steps = np.array([self._cut.needs_steps(columns) for columns in groups], dtype=bool)
+        for chosen, route in ((~needs_steps, super().blocks), (needs_steps, self._through_steps)):
+            positions = np.flatnonzero(chosen)
+            if len(positions):
+                picked = [groups[position] for position in positions.tolist()]
+                for block in route(picked, rows, donors_of(donors, positions)):
+                    yield replace(block, groups=positions[block.groups])
+
+    def _through_steps(
+        self, groups: Sequence[Array], rows: Array, donors: Array
+    ) -> Iterator[Block]:
+        """Cut the work into batches. Trees take many repeats at once, so rows are cut first."""
+        n_repeats = donors.shape[1]
+        batch_rows = items_per_chunk(self.donor_bytes, Share.BUFFER)
+        span_rows = min(len(rows), max(1, batch_rows // min(n_repeats, LANES)))
+        for span in slices(len(rows), span_rows):
+            for part, repeats in tiles(len(groups), n_repeats, batch_rows // span_rows):
+                drawn = donors_of(donors, part)[:, repeats, span]
+                for block in self._batch(groups[part], rows[span], drawn):
+                    yield replace(
+                        block,
+                        groups=block.groups + part.start,
+                        repeats=_shifted(block.repeats, repeats.start),
+                        rows=_shifted(block.rows, span.start),
+                    )
+
+    def _batch(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        shape = len(groups), donors.shape[1], len(rows)
+        repeated_rows = np.tile(rows, shape[1])
+        moves = [
+            Move(columns, repeated_rows, drawn.ravel())
+            for columns, drawn in zip(groups, np.broadcast_to(donors, shape), strict=True)
+        ]
+        shuffled = without_index(self.request.table.mix(moves))
+        try:
+            with MODEL_LOCK:
+                extra = as_table(self._cut.transform(shuffled))
+                inner = self._without_extra_donors.with_extra_donors(extra)
+        except Declined:
+            return iter([self._ask_model(moves, shape)])
+        extra_donors = self._cut.table.n_rows + np.arange(extra.n_rows).reshape(shape)
+        return inner.blocks(self._mapped(groups), rows, extra_donors)
+
+    def _ask_model(self, moves: list[Move], shape: tuple[int, int, int]) -> Block:
+        with MODEL_LOCK:
+            predicted = self.request.predict(moves)
+        outputs = {
+            method: values.reshape(shape + values.shape[1:]) for method, values in predicted.items()
+        }
+        n_groups, n_repeats, n_rows = shape
+        return Block(np.arange(n_groups), slice(0, n_repeats), slice(0, n_rows), outputs)
+
+    def donor_codes(self, columns: Array) -> Array:
+        if self._cut.needs_steps(columns):
+            return self.request.table.codes(columns)
+        return super().donor_codes(columns)
+
+    def pairs(
+        self, groups: Sequence[Array], rows: Array, donor_codes: list[Array]
+    ) -> Iterator[Block]:
+        needs_steps = np.array([self._cut.needs_steps(columns) for columns in groups], dtype=bool)
+        for chosen, pairs in ((~needs_steps, Piped.pairs), (needs_steps, Algorithm.pairs)):
+            positions = np.flatnonzero(chosen)
+            if len(positions):
+                picked = [groups[position] for position in positions.tolist()]
+                codes = [donor_codes[position] for position in positions.tolist()]
+                for block in pairs(self, picked, rows, codes):
+                    yield replace(block, groups=positions[block.groups])
+
+    def exact_shapley(
+        self, method: str, groups: Sequence[Array], coalitions: list[list[int]]
+    ) -> Callable[..., Array] | None:
+        if any(self._cut.needs_steps(columns) for columns in groups):
+            return None
+        return super().exact_shapley(method, groups, coalitions)
+
+
+def _shifted(positions: slice, offset: int) -> slice:
+    return slice(positions.start + offset, positions.stop + offset)

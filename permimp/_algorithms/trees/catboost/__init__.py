@@ -1,0 +1,1 @@
+"""CatBoost: its binary format, its category statistics, and the walks over its trees."""

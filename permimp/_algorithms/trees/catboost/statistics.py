@@ -1,0 +1,252 @@
+"""The reader for CatBoost's categories: its one-hot splits and its category statistics.
+
+CatBoost's trees do not split on a category itself. They split on a *statistic*, such as the share
+of positive labels among the training rows that had the same level. A statistic may also belong to
+a *combination*, such as the state, the grade and whether the income is above 50,000. The model
+holds a table of counts for each combination, under a key that is made from its *parts*.
+
+Two kinds of columns are named here:
+
+- The *inputs* are the columns of X that the model uses, as whole numbers. First come the numeric
+  ones, as the count of their borders that a value is above. Then come the categories, as hashes.
+- The *values* are what the trees split on: the numeric inputs, and then the statistics.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from struct import unpack_from
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from permimp._algorithms.trees.binary import WORD, FlatTable
+from permimp._algorithms.trees.catboost.hashing import level_hash
+from permimp._algorithms.trees.catboost.reader import SavedModel, find_columns
+from permimp._algorithms.trees.inputs import tree_values
+from permimp._data import Table, as_table
+from permimp._utils.arrays import Array, slices
+from permimp._utils.errors import Declined
+from permimp._utils.memory import Share, items_per_chunk
+
+# The fields of each kind of table, in the order of CatBoost's schema.
+_CATEGORY = ("index", "position", "name", "used")
+_ONE_HOT = ("index", "hashes", "texts")
+_STATISTIC = ("formula", "borders")
+_FORMULA = ("source", "target_class", "prior_sum", "prior_count", "shift", "scale")
+_SOURCE = ("combination", "type", "target_grouping")
+_COMBINATION = ("categories", "numeric_tests", "one_hot_tests")
+_COUNTS = ("source", "slots", "counts", "n_rows", "n_classes")
+
+_NUMERIC_TEST = np.dtype([("index", "<i4"), ("border", "<f4")])
+_ONE_HOT_TEST = np.dtype([("index", "<i4"), ("hash", "<i4")])
+_SLOT = np.dtype([("key", "<u8"), ("row", "<u4")])
+_MEAN = np.dtype([("sum", "<f4"), ("count", "<i4")])
+_EMPTY_SLOT = np.uint64(2**64 - 1)
+
+# The types of statistics, by CatBoost's names and numbers.
+_BORDERS, _BUCKETS, _BINARIZED_MEAN, _FLOAT_MEAN, _COUNTER, _FEATURE_FREQ = range(6)
+
+# What a part adds to its key: the input, or 1 if the input is above or equal to a constant.
+LEVEL, ABOVE, EQUAL = range(3)
+_KEY_FACTOR = 0x4906BA494954CB65
+
+_RESULT_BYTES = 8  # a float32 here, and its copy for the compiled code
+
+
+class Part(NamedTuple):
+    input: int
+    rule: int
+    constant: int = 0
+
+
+@dataclass
+class Combination:
+    """Some parts, and the statistics that depend on just them."""
+
+    parts: list[Part]
+    keys: Array  # those that were seen in training
+    columns: list[int] = field(default_factory=list)  # of its statistics, among the values
+    # For each statistic, its value for each key and then for any unseen key.
+    results: list[Array] = field(default_factory=list)
+
+
+def key_weights(n_parts: int) -> list[int]:
+    """Return what each part is multiplied by, modulo 2**64.
+
+    CatBoost starts from 0 and takes in each part by ``key = F * (key + F * part)``. Multiplied
+    out, that is a weighted sum. So a shuffle changes only the terms of its own columns.
+    """
+    return [pow(_KEY_FACTOR, n_parts + 1 - k, 2**64) for k in range(n_parts)]
+
+
+class Features:
+    """How a model gets from X to the values, and which tests its trees make on them."""
+
+    def __init__(self, saved: SavedModel, table: Table) -> None:
+        listed = saved.trees.tables("categories", _CATEGORY)
+        categories = [feature for feature in listed if feature.number("used", "?", default=True)]
+        self.columns = find_columns(saved.numbers + categories, table)  # of each input, in X
+        self.n_numbers = len(saved.numbers)
+        self._borders = [borders.copy() for borders in saved.borders]
+        self._nan_is_high = saved.nan_is_high
+        # The model numbers its numeric features and its categories separately.
+        self._number_input = _by_index(saved.numbers, start=0)
+        self._category_input = _by_index(categories, start=self.n_numbers)
+
+        self.combinations: list[Combination] = []
+        # For each column of the values. An input is above border k if its count is above k.
+        self.thresholds = [np.arange(len(borders), dtype=np.float32) for borders in saved.borders]
+        self._read_one_hot(saved)
+        self._spare_bytes = items_per_chunk(1, Share.TASK, extra=table.n_bytes)
+        self._read_statistics(saved)
+
+    def _reserve(self, n_bytes: int) -> None:
+        self._spare_bytes -= n_bytes
+        if self._spare_bytes < 0:
+            raise Declined("a copy of the model's category statistics would take too much memory")
+
+    def _add(self, combination: Combination, results: Array, thresholds: Array) -> None:
+        combination.columns.append(len(self.thresholds))
+        combination.results.append(results)
+        self.thresholds.append(thresholds)
+
+    def _read_one_hot(self, saved: SavedModel) -> None:
+        """Treat each one-hot level as a statistic, which is 1 for that level and else 0."""
+        for feature in saved.trees.tables("one_hot", _ONE_HOT):
+            hashes = feature.array("hashes", "<i4")
+            part = Part(self._category_input[_index(feature)], LEVEL)
+            keys = hashes.astype(np.uint64) * np.uint64(key_weights(1)[0])
+            combination = Combination([part], keys)
+            self.combinations.append(combination)
+            for results in np.eye(len(keys), len(keys) + 1, dtype=np.float32):
+                self._add(combination, results, thresholds=np.zeros(1, np.float32))
+
+    def _read_statistics(self, saved: SavedModel) -> None:
+        statistics = saved.trees.tables("statistics", _STATISTIC)
+        if not statistics:
+            return
+        self._reserve(len(saved.data) - saved.core_end)  # our keys take about as much as these
+        known = {}
+        for table in _tables_of_counts(saved):
+            source = self._read_source(table.table("source", _SOURCE))
+            slots = table.array("slots", np.uint8).view(_SLOT)
+            slots = slots[slots["key"] != _EMPTY_SLOT]
+            counts = _Counts(table, source.type, rows=slots["row"])
+            known[source] = Combination(list(source.parts), slots["key"].copy()), counts
+
+        for statistic in statistics:
+            formula = statistic.table("formula", _FORMULA)
+            combination, counts = known[self._read_source(formula.table("source", _SOURCE))]
+            self._reserve(_RESULT_BYTES * len(combination.keys))
+            self._add(
+                combination, counts.results(formula), statistic.array("borders", "<f4").copy()
+            )
+        self.combinations += [
+            combination for combination, _ in known.values() if combination.columns
+        ]
+
+    def _read_source(self, source: FlatTable) -> "_Source":
+        combination = source.table("combination", _COMBINATION)
+        parts = []
+        for index in combination.array("categories", "<i4").tolist():
+            parts.append(Part(self._category_input[index], LEVEL))
+        for index, border in combination.array("numeric_tests", _NUMERIC_TEST).tolist():
+            number = self._number_input[index]
+            parts.append(Part(number, ABOVE, self._borders[number].tolist().index(border)))
+        for index, level in combination.array("one_hot_tests", _ONE_HOT_TEST).tolist():
+            parts.append(Part(self._category_input[index], EQUAL, level))
+        return _Source(
+            parts=tuple(parts),
+            type=source.number("type", "b"),
+            target_grouping=source.number("target_grouping", "<i"),
+        )
+
+    def read_inputs(self, table: Table) -> Array:
+        """Return the inputs of a table like X, as inputs × rows."""
+        inputs = np.empty((len(self.columns), table.n_rows), dtype=np.int32)
+        columns_at_once = items_per_chunk(8 * table.n_rows, Share.BATCH)
+        for some in slices(self.n_numbers, columns_at_once):
+            values = tree_values(as_table(table.select(self.columns[some])), np.float32)
+            for k, column in enumerate(values.T, some.start):
+                inputs[k] = self._borders[k].searchsorted(column)  # NaN is above them all
+                if not self._nan_is_high[k]:
+                    inputs[k, np.isnan(column)] = 0
+        for k in range(self.n_numbers, len(inputs)):
+            inputs[k] = _hashes(table, self.columns[k])
+        return inputs
+
+
+class _Source(NamedTuple):
+    """What tells one table of counts from another."""
+
+    parts: tuple[Part, ...]
+    type: int
+    target_grouping: int  # a model may cut its target into classes in several ways
+
+
+class _Counts:
+    """What the training rows of each key added up to."""
+
+    def __init__(self, table: FlatTable, statistic_type: int, rows: Array) -> None:
+        self._table = table
+        self._type = statistic_type
+        self._rows = rows
+
+    def results(self, formula: FlatTable) -> Array:
+        """Compute a statistic for each key, and last for an unseen key.
+
+        Each step is in float32, as in CatBoost, because a result may be equal to a border.
+        """
+        sums, counts = self._sums_and_counts(formula.number("target_class", "<i"))
+        sums = sums.astype(np.float32) + np.float32(formula.number("prior_sum", "<f"))
+        counts = counts.astype(np.float32) + np.float32(formula.number("prior_count", "<f", 1))
+        with np.errstate(divide="ignore", invalid="ignore"):
+            shifted = sums / counts + np.float32(formula.number("shift", "<f"))
+        results = shifted * np.float32(formula.number("scale", "<f", default=1))
+        return np.fmax(results, np.float32(-np.inf))  # NaN is above no border
+
+    def _sums_and_counts(self, target_class: int) -> tuple[Array, Array]:
+        if self._type in (_BINARIZED_MEAN, _FLOAT_MEAN):
+            means = self._read(_MEAN, width=1)[:, 0]
+            return means["sum"], means["count"]
+        if self._type in (_COUNTER, _FEATURE_FREQ):
+            n_rows = np.array(self._table.number("n_rows", "<i"))
+            return self._read("<i4", width=1)[:, 0], n_rows
+        if self._type not in (_BORDERS, _BUCKETS):
+            raise Declined("the model has a type of category statistic that it does not know")
+        by_class = self._read("<i4", width=self._table.number("n_classes", "<i"))
+        if self._type == _BUCKETS:
+            return by_class[:, target_class], by_class.sum(axis=1)
+        return by_class[:, target_class + 1 :].sum(axis=1), by_class.sum(axis=1)
+
+    def _read(self, dtype: Any, width: int) -> Array:
+        """Return a row for each key, and a row of zeros for an unseen key."""
+        stored = self._table.array("counts", np.uint8).view(dtype).reshape(-1, width)
+        found = np.zeros((len(self._rows) + 1, width), dtype)
+        found[:-1] = stored.take(self._rows, axis=0)
+        return found
+
+
+def _index(feature: FlatTable) -> int:
+    return feature.number("index", "<i", default=-1)
+
+
+def _by_index(features: list[FlatTable], start: int) -> dict[int, int]:
+    return {_index(feature): k for k, feature in enumerate(features, start)}
+
+
+def _tables_of_counts(saved: SavedModel) -> Iterator[FlatTable]:
+    """After the core comes the number of tables, and then each table with its size in front."""
+    (n_tables,) = unpack_from("<I", saved.data, saved.core_end)
+    start = saved.core_end + WORD
+    for _ in range(n_tables):
+        (size,) = unpack_from("<I", saved.data, start)
+        yield FlatTable(saved.data, start + WORD, _COUNTS)
+        start += WORD + size
+
+
+def _hashes(table: Table, j: int) -> Array:
+    """Hash each distinct level of a column once."""
+    levels = table.column(j).tolist()
+    hashes = {level: level_hash(level) for level in set(levels)}
+    return np.array([hashes[level] for level in levels], dtype=np.int32)

@@ -1,1 +1,0 @@
-"""Pipelines and meta-estimators, whose parts each get their own algorithm."""

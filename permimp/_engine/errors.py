@@ -1,0 +1,210 @@
+"""The errors of one measurement: which it gets, why it has none, and those from disjoint parts."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from permimp._data import as_array, factorize
+from permimp._engine.inputs import CheckedInputs, ShuffleOptions
+from permimp._engine.measurement import Measurement
+from permimp._inference import cautions
+from permimp._inference.standard_errors import (
+    Evidence,
+    SamplingVariance,
+    has_enough_labels,
+    part_variance,
+)
+from permimp._results.records import Errors
+from permimp._scoring.metrics.metric import Metric
+from permimp._utils.arrays import Array
+from permimp.samplers._draws import BlockDraws, Draws, TooFewRows
+
+_MOST_PARTS = 10
+LEAST_ROWS = 5  # for a standard error, and in each part
+_SUM_TOLERANCE = 1e-6
+
+
+def describe_errors(
+    inputs: CheckedInputs,
+    options: ShuffleOptions,
+    draws: Draws,
+    metric: Metric,
+    sampling: SamplingVariance | None,
+) -> tuple[Errors, list[str]]:
+    """Return the errors of one metric, or why it has none, and the notes on them."""
+    shortage = why_no_errors(draws, metric)
+    if sampling is not None and not shortage:
+        errors = Errors.of(sampling, takes_mirror=True)
+        if draws.units(0) is not None:  # folds pool these scores only if they are of rows
+            errors = replace(errors, serial=np.zeros(len(inputs.groups)))
+        return errors, _cautions(sampling, inputs, draws, metric)
+
+    if not options.intervals:
+        reason = 'It was measured with intervals=False. Use "auto" or True.'
+    else:
+        reason = shortage or (
+            f"{metric.name!r} has no intervals by default, since they take extra predictions. "
+            "Measure again with intervals=True."
+        )
+    return Errors(missing_because=reason, takes_mirror=True), []
+
+
+def _cautions(
+    sampling: SamplingVariance, inputs: CheckedInputs, draws: Draws, metric: Metric
+) -> list[str]:
+    names = list(inputs.groups)
+    labels = inputs.data.labels
+    by_label = has_enough_labels(labels)
+    units = draws.units(0)
+    notes = cautions.few_rows(draws.n_rows, units, metric.class_sizes, metric.n_events)
+    if units is None or by_label:  # if not, the sampler's units are the evidence
+        notes += cautions.about_labels(labels)
+    notes += cautions.dominant_rows(sampling, names, by_label)
+    if isinstance(draws, BlockDraws):
+        notes += cautions.short_blocks(sampling.serial, names)
+    if units is None:
+        notes += cautions.ordered_rows(sampling.serial, names)
+    return notes
+
+
+def why_no_errors(draws: Draws, metric: Metric) -> str:
+    """Say why no standard error can be had, if none can."""
+    units = draws.units(0)
+    if units is not None and units.max() == 0:
+        return (
+            "A standard error needs at least two of the sampler's labels, blocks or cells, and "
+            "these rows are all in one. Measure more rows, or use smaller units."
+        )
+    if draws.n_rows < LEAST_ROWS:
+        return (
+            f"A standard error needs at least {LEAST_ROWS} rows, not {draws.n_rows}. Measure more "
+            "rows."
+        )
+    if (metric.class_sizes == 1).any() and (metric.class_sizes > 1).sum() < 2:
+        return (
+            f"A standard error for {metric.name!r} needs two rows of each class, and the rarest "
+            "class is in 1. Measure more rows."
+        )
+    return ""
+
+
+class DisjointPartErrors:
+    """Standard errors for metrics that have no influence values.
+
+    Each part of the rows is shuffled and scored on its own, and the error comes from how the parts
+    differ. The rows are cut at construction, so that too few are refused before any long work.
+    """
+
+    def __init__(self, measurement: Measurement, draws: Draws, seed: int) -> None:
+        self._measurement = measurement
+        self._draws = draws
+        self._seed = seed
+        # Groups that have the same donors share one cut.
+        groups = range(len(measurement.inputs.groups))
+        self._sets = [groups] if draws.shared else [[group] for group in groups]
+        self._cuts = [self._cut(draws.units(members[0])) for members in self._sets]
+
+    def _cut(self, units: Array | None) -> Array:
+        """Return each row's part. Units stay whole, and each part gets its share of each class."""
+        data = self._measurement.inputs.data
+        n_rows = data.table.n_rows
+        units = np.arange(n_rows) if units is None else units
+        labels = Evidence.of(data).labels
+        if labels is not None and len(np.unique(labels)) <= units.max() + 1:
+            units = factorize(labels)
+        else:
+            labels = None
+
+        classes = np.zeros(n_rows, dtype=int)
+        if self._measurement.inputs.model.classes is not None and as_array(data.y).size == n_rows:
+            classes = factorize(as_array(data.y).ravel())
+        counted = np.ones(n_rows, bool) if data.weights is None else data.weights > 0
+        present = np.unique(classes[counted])
+        fewest = min(len(np.unique(units[counted & (classes == c)])) for c in present)
+        least_units = 2 if isinstance(self._draws, BlockDraws) else 1  # blocks swap places
+        most = min(_MOST_PARTS, fewest // least_units, counted.sum() // LEAST_ROWS)
+
+        strata = _rarest_classes(units, classes, counted)
+        for count in range(most, 1, -1):
+            if labels is None:
+                parts = _deal_units(strata, count, self._seed)[units]
+            else:
+                parts = _deal_labels(strata, count, np.unique(labels))[units]
+            if len(np.unique((classes * count + parts)[counted])) == count * len(present):
+                return parts
+        raise TooFewRows(
+            f"intervals=True needs enough rows for two parts with every class in each, but "
+            f"there are {counted.sum()} rows, and the rarest class is in {fewest} of the rows, "
+            "labels or units. Measure more rows, or use a metric that has intervals "
+            'by default, such as "neg_log_loss".'
+        )
+
+    def variances(self, chosen: Sequence[int], means: Array) -> list[SamplingVariance]:
+        """Return the variances of the ``chosen`` metrics, whose importances are ``means``."""
+        found = [
+            self._measure(chosen, groups, parts, means[:, groups])
+            for groups, parts in zip(self._sets, self._cuts, strict=True)
+        ]
+        return [SamplingVariance.stack(variances) for variances in zip(*found, strict=True)]
+
+    def _measure(
+        self, chosen: Sequence[int], groups: Sequence[int], parts: Array, means: Array
+    ) -> list[SamplingVariance]:
+        measurement = self._measurement
+        columns = list(measurement.inputs.groups.values())
+        drops = []  # parts × metrics × groups
+        baselines = []  # parts × metrics
+        for part in range(parts.max() + 1):
+            rows = np.flatnonzero(parts == part)
+            bound = measurement.scoring.bind(measurement.algorithm.baseline(rows), rows)
+            metrics = [bound[k] for k in chosen]
+            summaries = measurement.score(
+                [columns[group] for group in groups],
+                self._draws.within(rows, groups[0], self._seed + 1 + part),
+                measurement.inputs.workers.quiet,
+                metrics=metrics,
+                rows=rows,
+            )
+            drops.append([summary.drops.mean(axis=1) for summary in summaries])
+            baselines.append([metric.baseline for metric in metrics])
+        if not np.isfinite(baselines).all():
+            raise TooFewRows(
+                "intervals=True needs a finite score on each part of the rows, and one has none. "
+                "Measure more rows, or use a metric that has intervals by default."
+            )
+
+        # A score such as that of KMeans is a sum over rows, of which each part has only a share.
+        wholes = np.array([measurement.metrics[k].baseline for k in chosen])
+        adds_up = np.isclose(np.sum(baselines, axis=0), wholes, rtol=_SUM_TOLERANCE, atol=0)
+        factors = np.where(adds_up & (wholes != 0), len(drops), 1)
+        scaled = np.transpose(drops, (1, 2, 0)) * factors[:, None, None]
+        return [part_variance(*pair) for pair in zip(scaled, means, strict=True)]
+
+
+def _rarest_classes(units: Array, classes: Array, counted: Array) -> Array:
+    """Number the classes from the rarest, and return the lowest number in each unit."""
+    by_size = np.argsort(np.bincount(classes), kind="stable")
+    no_class = len(by_size)
+    numbers = np.where(counted, np.argsort(by_size)[classes], no_class)
+    strata = np.full(units.max() + 1, no_class)
+    np.minimum.at(strata, units, numbers)
+    return strata
+
+
+def _deal_units(strata: Array, n_parts: int, seed: int) -> Array:
+    """Deal the units to the parts in turn: class after class, each in a random order."""
+    order = np.lexsort([np.random.RandomState(seed).permutation(len(strata)), strata])
+    return np.argsort(order) % n_parts
+
+
+def _deal_labels(strata: Array, n_parts: int, labels: Array) -> Array:
+    """Cut each class's labels into equal runs, in a random order that is the same in every call.
+
+    A label then falls into about the same part in every fold, which shows how the folds covary.
+    """
+    keys = np.random.RandomState(0).rand(labels.max() + 1)[labels]
+    sizes = np.bincount(strata)
+    starts = np.cumsum(sizes) - sizes
+    places = np.argsort(np.lexsort([keys, strata])) - starts[strata]
+    return places * n_parts // sizes[strata]
