@@ -10,7 +10,7 @@ from permimp._algorithms.composite import Composite
 from permimp._algorithms.distances.kernel import kernel
 from permimp._algorithms.distances.neighbors import Neighbors
 from permimp._algorithms.linear.readers import linear
-from permimp._algorithms.pipeline import Choose, pipeline, selector
+from permimp._algorithms.pipeline import Choose, pipeline_algorithm, selector
 from permimp._algorithms.trees import tree_algorithm
 from permimp._models.composites import is_forwarder
 from permimp._utils.errors import Declined
@@ -36,7 +36,7 @@ def choose(request: OutputRequest, name: str = "auto") -> Algorithm:
         if name == "batched":
             return Batched(Brute(request))
         if name == "pipeline":
-            return _attempt(partial(pipeline, choose=_fastest, at_any_size=True), request)
+            return _attempt(partial(pipeline_algorithm, choose=_fastest, at_any_size=True), request)
         if name == "composite":
             return _attempt(partial(_composite, choose=_fastest), request)
         return _of_family(replace(request, insisted=True), name)
@@ -95,7 +95,7 @@ def _of_family(request: OutputRequest, name: str) -> Algorithm:
 def _candidates(families: dict[str, Choose], choose_for_parts: Choose) -> dict[str, Choose]:
     """List the algorithms to try in turn."""
     return {
-        "pipeline": partial(pipeline, choose=choose_for_parts),
+        "pipeline": partial(pipeline_algorithm, choose=choose_for_parts),
         **families,
         "composite": partial(_composite, choose=choose_for_parts),
     }

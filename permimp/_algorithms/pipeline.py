@@ -40,7 +40,9 @@ Choose = Callable[[OutputRequest], Algorithm]
 # Pipeline comes here again, and is then traced by experiment.
 
 
-def pipeline(request: OutputRequest, choose: Choose, *, at_any_size: bool = False) -> Algorithm:
+def pipeline_algorithm(
+    request: OutputRequest, choose: Choose, *, at_any_size: bool = False
+) -> Algorithm:
     """Return the algorithm for a Pipeline. ``choose`` picks one for the steps that are left."""
     model = request.model.core
     if not is_pipeline(model):

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import narwhals.stable.v2 as nw
 import numpy as np
-from narwhals.dependencies import is_pandas_dataframe
+from narwhals.dependencies import is_dask_dataframe, is_pandas_dataframe
 from scipy import sparse
 
 from permimp._data.arrays import ArrayTable, TensorTable, is_tensor, tensor_to_array
@@ -164,6 +164,11 @@ def as_table(X: Any, name: str = "X") -> Table:
     if is_pandas_dataframe(X):
         _check_labels(list(X.columns), name)
         return PandasTable(X)
+    if is_dask_dataframe(X):
+        raise TypeError(
+            f"{name} is a Dask DataFrame, which only permutation_importance and "
+            f'PermutationImportance(cv="prefit") take. Pass {name}.compute(), or a sample of it.'
+        )
     _check_labels(getattr(X, "column_names", []), name)
     wrapped = _wrapped(X)
     if isinstance(wrapped, nw.LazyFrame):

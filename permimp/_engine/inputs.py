@@ -1,7 +1,8 @@
 """The caller's model, rows, groups and scorers, checked against each other."""
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from permimp._algorithms import ALGORITHMS
 from permimp._data import Dataset, Groups, resolve_groups
@@ -9,9 +10,11 @@ from permimp._models.model import Model, as_model
 from permimp._scoring.binding import may_be_row_mean
 from permimp._scoring.resolve import resolve_scorers
 from permimp._scoring.scorers import Scorer
-from permimp._utils.checks import check_choice, check_count, check_size
+from permimp._utils.checks import check_choice, check_count, check_positive, check_size
 from permimp._utils.workers import Workers
-from permimp.samplers import _Sampler
+from permimp.samplers import Shuffle, _Sampler
+
+_POOLING_ALLOWANCE = 1.5  # pooled folds have up to this many times the variance of separate ones
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class ShuffleOptions:
     intervals: Any = "auto"
     per_row: bool = False
     algorithm: str = "auto"
+    tol: Any = None
+    max_time: Any = None
 
     def __post_init__(self) -> None:
         check_count("n_repeats", self.n_repeats, also=["exact"])
@@ -37,6 +42,37 @@ class ShuffleOptions:
             )
         if not isinstance(self.intervals, str):  # such as np.True_
             object.__setattr__(self, "intervals", bool(self.intervals))
+        if self.stops_early:
+            self._check_stopping()
+
+    def _check_stopping(self) -> None:
+        check_positive("tol", self.tol)
+        check_positive("max_time", self.max_time)
+        clashes = {
+            'n_repeats="exact"': self.exact,
+            "per_row=True": self.per_row,
+            "intervals=False": not self.intervals,
+            f"the sampler {type(self.sampler).__name__}": not isinstance(
+                self.sampler, Shuffle | None
+            ),
+        }
+        for option, is_set in clashes.items():
+            if is_set:
+                raise ValueError(
+                    f"tol and max_time measure random samples of the rows until the intervals are "
+                    f"narrow, so they cannot be used with {option}. Drop one or the other."
+                )
+
+    @property
+    def stops_early(self) -> bool:
+        return self.tol is not None or self.max_time is not None
+
+    def for_one_of(self, count: int, pooled: bool) -> Self:
+        """Share the time among several parts. The errors of ``pooled`` parts average out."""
+        tol = self.tol
+        if tol is not None and pooled:
+            tol *= max(1, math.sqrt(count / _POOLING_ALLOWANCE))
+        return replace(self, tol=tol, max_time=self.max_time and self.max_time / count)
 
     @property
     def exact(self) -> bool:
@@ -49,6 +85,21 @@ class ShuffleOptions:
             check_size("max_samples, or drop per_row", n_rows, n_groups)
         for scorer in scorers:
             self.check_row_mean(scorer.name, may_be_row_mean(scorer))
+            facts = scorer.upright_facts
+            if self.stops_early and not (facts and (facts.row_loss or facts.influence)):
+                raise ValueError(
+                    "tol and max_time need a metric that has intervals by default, such as r2, "
+                    f"neg_log_loss or roc_auc, and {scorer.name!r} is not one. Choose such a "
+                    "metric, or save time with max_samples."
+                )
+
+    @staticmethod
+    def check_rows_stand_alone(mismatch: str | None, what: str) -> None:
+        if mismatch == "mixing":
+            raise ValueError(
+                f"{what} measures parts of the rows, but this model's output for a row depends on "
+                "the other rows. Measure the whole table at once, in memory."
+            )
 
     def check_row_mean(self, name: str, is_row_mean: bool) -> None:
         if (self.exact or self.per_row) and not is_row_mean:

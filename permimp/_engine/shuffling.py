@@ -10,6 +10,7 @@ from permimp._engine.errors import DisjointPartErrors, describe_errors, why_no_e
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.measurement import ALONE, Measurement, Series, measure
 from permimp._engine.reporting import meaning_of
+from permimp._engine.rounds import measure_in_rounds
 from permimp._inference.standard_errors import Evidence
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import RowDetails
@@ -24,9 +25,25 @@ def measure_shuffles(
     inputs: CheckedInputs, options: ShuffleOptions, seed: int, series: Series = ALONE
 ) -> list[ImportanceResult]:
     """Return one result per metric."""
-    rng = np.random.RandomState(seed)
     n_rows = count_samples(options.max_samples, inputs.data.table.n_rows)
     options.check(inputs.scorers, len(inputs.groups), n_rows)
+    if not options.stops_early:
+        return _measure_once(inputs, options, seed, series)
+
+    def measure_round(part: CheckedInputs, plain: ShuffleOptions) -> list[ImportanceResult]:
+        # The algorithm is chosen for the whole job, unless the compiler might outlast the time.
+        share = part.data.table.n_rows * len(part.groups) / (n_rows * len(inputs.groups))
+        whole = series if options.max_time else replace(series, length=series.length / share)
+        return _measure_once(part, plain, seed, whole)
+
+    return measure_in_rounds(inputs, options, n_rows, seed, measure_round)
+
+
+def _measure_once(
+    inputs: CheckedInputs, options: ShuffleOptions, seed: int, series: Series
+) -> list[ImportanceResult]:
+    rng = np.random.RandomState(seed)
+    n_rows = count_samples(options.max_samples, inputs.data.table.n_rows)
     if n_rows < inputs.data.table.n_rows:
         inputs = _sample_rows(inputs, n_rows, options, rng)
 
@@ -67,6 +84,8 @@ def _summarise(
 ) -> list[Summary]:
     """Return each metric's drops, and their sampling variance where it is wanted."""
     inputs = measurement.inputs
+    if options.stops_early:
+        options.check_rows_stand_alone(measurement.algorithm.mismatch, "tol or max_time")
     for metric in measurement.metrics:
         options.check_row_mean(metric.name, metric.by_row is not None)
     shortages = [why_no_errors(draws, metric) for metric in measurement.metrics]

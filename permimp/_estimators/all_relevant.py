@@ -49,7 +49,8 @@ class AllRelevantSelector(RefittingSelector):
     nothing, the groups of a wide table are compared with shuffled ones, and the best of the rest
     are tested in a model of their own. The rule is a heuristic, with no proven error rate.
 
-    ``n_repeats``, ``sampler`` and ``algorithm`` are those of ``permutation_importance``.
+    ``n_repeats``, ``max_samples``, ``tol``, ``sampler`` and ``algorithm`` are those of
+    ``permutation_importance``, for each held-out part.
 
     Parameters
     ----------
@@ -131,6 +132,8 @@ class AllRelevantSelector(RefittingSelector):
         scoring: Any = "auto",
         cv: Any = None,
         n_repeats: int | str = 5,
+        max_samples: float = 1.0,
+        tol: float | None = None,
         sampler: Any = None,
         refit: bool = True,
         algorithm: str = "auto",
@@ -146,6 +149,8 @@ class AllRelevantSelector(RefittingSelector):
         self.scoring = scoring
         self.cv = cv
         self.n_repeats = n_repeats
+        self.max_samples = max_samples
+        self.tol = tol
         self.sampler = sampler
         self.refit = refit
         self.algorithm = algorithm

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from narwhals.dependencies import is_dask_dataframe
 from sklearn import get_config
 from sklearn.base import BaseEstimator, MetaEstimatorMixin
 from sklearn.feature_selection import SelectorMixin
@@ -85,7 +86,11 @@ class BaseSelector(SelectorMixin, MetaEstimatorMixin, BaseEstimator):
     scoring: Any
     cv: Any
     refit: bool
-    always_keep: Any = None  # the default is for selectors that older versions pickled
+
+    # These defaults are for selectors that older versions pickled.
+    always_keep: Any = None
+    max_samples: float = 1.0
+    tol: float | None = None
 
     _to_keep_more: ClassVar[str] = ""  # the cure when nothing is selected
 
@@ -149,6 +154,9 @@ class BaseSelector(SelectorMixin, MetaEstimatorMixin, BaseEstimator):
 
     def transform(self, X: Any) -> Any:
         """Return the selected columns, in the container and with the dtypes of X."""
+        if is_dask_dataframe(X):
+            kept = self.transform(X.head(0))
+            return X[list(kept.columns)]
         table = self._checked(X)
         support = self._get_support_mask()
         if not support.any():

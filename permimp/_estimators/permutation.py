@@ -6,12 +6,15 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+from narwhals.dependencies import is_dask_dataframe
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from permimp._data import Dataset, Groups, Table, resolve_groups
+from permimp._data.partitions import Partitions
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.out_of_bag import measure_out_of_bag
+from permimp._engine.partitions import PartitionedRows
 from permimp._engine.reporting import deliver
 from permimp._engine.shuffling import measure_shuffles
 from permimp._estimators.base import BaseSelector, set_apart
@@ -45,9 +48,10 @@ _NEVER_REFITTED = (
 class PermutationImportance(BaseSelector):
     """Measure a model's permutation importances, and select features by them.
 
-    ``n_repeats``, ``max_samples``, ``feature_groups``, ``sampler``, ``intervals``, ``algorithm``,
-    ``n_jobs`` and ``verbose`` are those of ``permutation_importance``. Columns in no group are
-    measured alone, after the groups. ``max_samples`` applies to each held-out part.
+    ``n_repeats``, ``max_samples``, ``tol``, ``max_time``, ``feature_groups``, ``sampler``,
+    ``intervals``, ``algorithm``, ``n_jobs`` and ``verbose`` are those of
+    ``permutation_importance``. Columns in no group are measured alone, after the groups.
+    ``max_samples`` applies to each held-out part, and ``max_time`` does not count the fits.
 
     Parameters
     ----------
@@ -109,6 +113,7 @@ class PermutationImportance(BaseSelector):
 
     _to_keep_more = "Lower threshold, or raise alpha or min_features."
     _always_kept: Groups | None = None
+    max_time: float | None = None  # for a selector that an older version pickled
 
     def __init__(
         self,
@@ -119,6 +124,8 @@ class PermutationImportance(BaseSelector):
         refit: bool = True,
         n_repeats: int | str = 5,
         max_samples: float = 1.0,
+        tol: float | None = None,
+        max_time: float | None = None,
         feature_groups: Any = None,
         sampler: Any = None,
         threshold: float | str | None = 0.0,
@@ -138,6 +145,8 @@ class PermutationImportance(BaseSelector):
         self.refit = refit
         self.n_repeats = n_repeats
         self.max_samples = max_samples
+        self.tol = tol
+        self.max_time = max_time
         self.feature_groups = feature_groups
         self.sampler = sampler
         self.threshold = threshold
@@ -183,6 +192,12 @@ class PermutationImportance(BaseSelector):
         workers = Workers(self.n_jobs, self.verbose)
         rng = as_random_state(self.random_state)
         options = self._options()
+        partitioned = None
+        if self._mode == "prefit" and is_dask_dataframe(X):  # its sample stands in for the checks
+            partitions = Partitions.check(X, y, sample_weight, None, groups)
+            partitioned = PartitionedRows(partitions, options, draw_seed(rng))
+            sample = partitioned.sample
+            X, y, sample_weight = sample.table.native, sample.y, sample.weights
         trainer, split_params = self._route(X, y, sample_weight, groups, params)
         if self._mode != "prefit" and self.random_state is not None:
             trainer = trainer.seeded(side_seed(rng))
@@ -193,7 +208,13 @@ class PermutationImportance(BaseSelector):
 
         if self._mode == "prefit":
             model = self.estimator
-            result = self._measure_prefit(data, candidates, options, rng, workers)
+            inputs = self._prefit_inputs(data, candidates, workers)
+            if partitioned is None:
+                results = measure_shuffles(inputs, options, draw_seed(rng))
+            else:
+                results = partitioned.measure(inputs)
+            check_one_metric(self.scoring, results)
+            result = results[0]
         elif self._mode == "oob":
             model, result = self._measure_out_of_bag(trainer, candidates, rng, workers)
         else:
@@ -217,17 +238,12 @@ class PermutationImportance(BaseSelector):
         self._always_kept = always_kept
         return self
 
-    def _measure_prefit(
-        self, data: Dataset, groups: Groups, options: ShuffleOptions, rng: Any, workers: Workers
-    ) -> ImportanceResult:
+    def _prefit_inputs(self, data: Dataset, groups: Groups, workers: Workers) -> CheckedInputs:
         scoring = settle_scoring(self.scoring, self.estimator, data)
         try:
-            inputs = CheckedInputs.of_groups(self.estimator, data, scoring, groups, workers)
+            return CheckedInputs.of_groups(self.estimator, data, scoring, groups, workers)
         except ColumnsChanged as error:
             raise ValueError(f"{error} {_NEVER_REFITTED}") from None
-        results = measure_shuffles(inputs, options, draw_seed(rng))
-        check_one_metric(self.scoring, results)
-        return results[0]
 
     def _measure_out_of_bag(
         self, trainer: Trainer, groups: Groups, rng: Any, workers: Workers
@@ -253,6 +269,8 @@ class PermutationImportance(BaseSelector):
         options = ShuffleOptions(
             n_repeats=self.n_repeats,
             max_samples=self.max_samples,
+            tol=self.tol,
+            max_time=self.max_time,
             sampler=self.sampler,
             intervals=self.intervals,
             algorithm=self.algorithm,
@@ -268,6 +286,7 @@ class PermutationImportance(BaseSelector):
     def _check_out_of_bag_options(self, options: ShuffleOptions) -> None:
         refused = {
             "alpha": self.alpha is not None,
+            "tol or max_time": options.stops_early,
             "intervals=True": self.intervals is True,
             'n_repeats="exact"': options.exact,
             "sampler": self.sampler is not None and repr(self.sampler) != "Shuffle()",

@@ -34,7 +34,8 @@ class RecursiveSelector(RefittingSelector):
     each size on rows that never ranked a group. One more elimination, which ranks by all folds,
     then decides which groups to keep.
 
-    ``n_repeats``, ``sampler`` and ``algorithm`` are those of ``permutation_importance``.
+    ``n_repeats``, ``max_samples``, ``tol``, ``sampler`` and ``algorithm`` are those of
+    ``permutation_importance``, for each held-out part.
 
     Parameters
     ----------
@@ -113,6 +114,8 @@ class RecursiveSelector(RefittingSelector):
         scoring: Any = "auto",
         cv: Any = None,
         n_repeats: int | str = 5,
+        max_samples: float = 1.0,
+        tol: float | None = None,
         sampler: Any = None,
         refit: bool = True,
         algorithm: str = "auto",
@@ -129,6 +132,8 @@ class RecursiveSelector(RefittingSelector):
         self.scoring = scoring
         self.cv = cv
         self.n_repeats = n_repeats
+        self.max_samples = max_samples
+        self.tol = tol
         self.sampler = sampler
         self.refit = refit
         self.algorithm = algorithm

@@ -77,8 +77,10 @@ class RefittingSelector(BaseSelector):
         rng = as_random_state(self.random_state)
         options = ShuffleOptions(
             n_repeats=self.n_repeats,
+            max_samples=self.max_samples,
+            tol=self.tol,
             sampler=self.sampler,
-            intervals=self._needs_p_values,
+            intervals=self._needs_p_values or (self.tol is not None and "auto"),
             algorithm=self.algorithm,
         )
         trainer, split_params = self._route(X, y, sample_weight, groups, params)

@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from narwhals.dependencies import is_dask_dataframe
 
 from permimp._data import Dataset, resolve_groups
+from permimp._data.partitions import Partitions
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
+from permimp._engine.partitions import PartitionedRows
 from permimp._engine.reporting import deliver
 from permimp._engine.shuffling import measure_shuffles
 from permimp._refitting.fitting import Trainer
@@ -28,6 +31,8 @@ def permutation_importance(
     random_state: Any = None,
     sample_weight: Any = None,
     max_samples: float = 1.0,
+    tol: float | None = None,
+    max_time: float | None = None,
     feature_groups: Any = None,
     feature_names: Any = None,
     groups: Any = None,
@@ -51,6 +56,7 @@ def permutation_importance(
         y: each model is measured on its held-out rows, and the folds are pooled.
     X : array, data frame, sparse matrix or list
         Rows that the model was not trained on, in whatever form it takes. X is never changed.
+        A Dask DataFrame, with a Dask Series as y, is measured on the workers that hold it.
     y : array-like, optional
         The targets, if the metric has any.
     scoring : str, scorer, list or dict, optional
@@ -65,6 +71,13 @@ def permutation_importance(
         Weights for the baseline and for every shuffled score.
     max_samples : int or float, default=1.0
         Measure only this count or share of the rows. The baseline is scored on them too.
+    tol : float, optional
+        Stop measuring a group once half its 95% interval is under ``tol`` times the largest
+        importance. For a slow model, try 0.02. ``n_repeats`` and ``max_samples`` are then the most
+        that a group may use, and ``importances`` has one column.
+    max_time : float, optional
+        Return after about this many seconds, with every group measured. The time goes to the
+        widest intervals first.
     feature_groups : list, dict or function, optional
         Columns that move together, by name or position: a list such as ``["age", range(3, 9)]``,
         a dict from a name to such an item, or a function from X to either. Only these groups are
@@ -112,13 +125,21 @@ def permutation_importance(
     options = ShuffleOptions(
         n_repeats=n_repeats,
         max_samples=max_samples,
+        tol=tol,
+        max_time=max_time,
         sampler=sampler,
         intervals=intervals,
         per_row=per_row,
         algorithm=algorithm,
     )
-    data = Dataset.check(X, y, sample_weight, feature_names, groups=groups)
     workers = Workers(n_jobs, verbose)
+    if is_dask_dataframe(X) and not isinstance(estimator, Mapping):
+        partitions = Partitions.check(X, y, sample_weight, feature_names, groups)
+        rows = PartitionedRows(partitions, options, draw_seed(random_state))
+        inputs = CheckedInputs.of(estimator, rows.sample, scoring, feature_groups, workers)
+        return deliver(rows.measure(inputs), scoring)
+
+    data = Dataset.check(X, y, sample_weight, feature_names, groups=groups)
     if not isinstance(estimator, Mapping):
         inputs = CheckedInputs.of(estimator, data, scoring, feature_groups, workers)
         results = measure_shuffles(inputs, options, draw_seed(random_state))

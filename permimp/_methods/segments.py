@@ -35,6 +35,8 @@ def segment_importance(
     random_state: Any = None,
     sample_weight: Any = None,
     max_samples: float = 1.0,
+    tol: float | None = None,
+    max_time: float | None = None,
     feature_groups: Any = None,
     feature_names: Any = None,
     groups: Any = None,
@@ -80,6 +82,8 @@ def segment_importance(
     options = ShuffleOptions(
         n_repeats=n_repeats,
         max_samples=max_samples,
+        tol=tol,
+        max_time=max_time,
         sampler=sampler,
         intervals=intervals,
         per_row=per_row,
@@ -97,6 +101,7 @@ def segment_importance(
     Scoring(inputs.scorers, inputs.model, data).bind_unshuffled()
     scorers = [scorer.for_classes(inputs.model.classes) for scorer in inputs.scorers]
 
+    options = options.for_one_of(len(segments), pooled=False)
     results: dict[Any, Any] = {}
     left_out: dict[str, list[Any]] = {}
     for label, rows in workers.track(segments.items()):

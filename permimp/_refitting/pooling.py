@@ -63,6 +63,7 @@ def join_folds(
         standard_error=errors.standard_error,
         row_importances=row_details and np.concatenate(_each(results, "row_importances")),
         rows=None if first.rows is None else np.concatenate(_each(results, "rows")),
+        n_rows=None if first.n_rows is None else np.sum(_each(results, "n_rows"), axis=0),
         _meaning=replace(first._meaning, column=column, row_details=row_details),
         _errors=errors,
     )

@@ -10,6 +10,7 @@ import numpy as np
 from permimp._data import Dataset, Groups
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.measurement import ALONE, Series, check_baselines
+from permimp._engine.rounds import with_note_on_tol
 from permimp._engine.shuffling import measure_shuffles
 from permimp._models.model import Model, classes_of
 from permimp._refitting.fitting import Trainer, check_one_metric, is_classifier, scorers_before_fit
@@ -125,9 +126,11 @@ class Refits:
             FoldTask(train=train, test=test, left_out=left_out, seed=draw_seed(rng), model=model)
             for (train, test), model in zip(folds, models or [None] * len(folds), strict=True)
         ]
-        measure = partial(self._measure_task, groups)
+        in_fold = replace(self, options=self.options.for_one_of(len(folds), pooled=True))
+        measure = partial(in_fold._measure_task, groups)
         by_fold = list(fit_and_measure(self.trainer, measure, tasks, run))
-        return pool(by_fold, folds, self.trainer.data)
+        results = pool(by_fold, folds, self.trainer.data)
+        return [with_note_on_tol(result, self.options.tol) for result in results]
 
     def _columns(self, groups: Groups) -> Array:
         return np.union1d(self.always_kept, columns_of(groups))
@@ -160,7 +163,8 @@ class Refits:
 
     def measure(self, fitted: Fitted, groups: Groups, rows: Array, seed: int) -> ImportanceResult:
         inputs = self._inputs(fitted, groups, rows, Workers())
-        results = measure_shuffles(inputs, self.options, seed, self.series)
+        options = self._options_for(inputs.data.table.n_rows)
+        results = measure_shuffles(inputs, options, seed, self.series)
         check_one_metric(self.scoring, results)
         return results[0]
 

@@ -57,6 +57,8 @@ class ImportanceResult(Displayed):
     rows : ndarray of shape (n_rows,) or None
         The positions in X of the measured rows, in the order of ``row_importances``. With folds,
         the first fold's rows come first.
+    n_rows : ndarray of shape (n_groups,) or None
+        With ``tol`` or ``max_time``, how many rows each group was measured on.
     curves : dict or None
         From ``partial_dependence_importance``, a dict from name to ``(values, means)`` for the
         groups of one column, in the order of the values. Without ``grid_resolution``, numbers are
@@ -83,6 +85,7 @@ class ImportanceResult(Displayed):
     standard_error: Array | None = None
     row_importances: Array | None = None
     rows: Array | None = None
+    n_rows: Array | None = None
     curves: dict[str, tuple[Array, Array]] | None = None
     surfaces: dict[str, tuple[Array, Array, Array]] | None = None
     order: list[str] | None = None

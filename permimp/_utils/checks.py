@@ -46,6 +46,13 @@ def check_share(name: str, value: Any, *, ends: bool = False) -> None:
         raise ValueError(f"{name} must be a number in {interval}; got {value!r}.")
 
 
+def check_positive(name: str, value: Any) -> None:
+    """Require a finite number above 0, or None."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if value is not None and not (is_number and 0 < value < math.inf):
+        raise ValueError(f"{name} must be a number above 0, or None; got {value!r}.")
+
+
 def check_size(what: str, *shape: int) -> None:
     """Refuse a table of floats that would not fit in memory."""
     size = 8 * math.prod(map(int, shape))

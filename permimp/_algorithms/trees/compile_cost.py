@@ -11,8 +11,8 @@ from permimp._utils.errors import Declined
 _FUNCTIONS = {
     "shallow": ("shallow", "sweep"),
     "any": ("compiled", "sweep"),
-    "symmetric": ("symmetric", "sweep"),
-    "categories": ("catboost_lookup", "look_up"),
+    "symmetric": ("catboost.symmetric", "sweep"),
+    "categories": ("catboost.lookup", "look_up"),
 }
 _SMALL_JOB = 2e6  # visits of a row to a tree; the model makes so many in about a tenth of a second
 _USUAL_TREES = 100  # the default of the boosting libraries

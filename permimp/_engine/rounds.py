@@ -1,0 +1,322 @@
+"""``tol`` and ``max_time``: measure each group only as much as the answer needs.
+
+The rows are put in a random order. A *step* is a count of the first rows, and of repeats. Each
+round is a plain measurement of some groups at one step, so it has the usual errors. A group whose
+interval is too wide moves on to the step that should suffice, and its earlier values are dropped.
+"""
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from permimp._data import as_array, factorize
+from permimp._data.rare_values import column_rarity, rarity
+from permimp._engine.inputs import CheckedInputs, ShuffleOptions
+from permimp._results.importance import ImportanceResult
+from permimp._results.records import Errors
+from permimp._utils.arrays import Array
+from permimp._utils.errors import listing
+
+_FIRST_ROWS = 256
+_FIRST_ROWS_IN_TIME = 32  # with max_time, since the first round cannot be cut short
+_LEAST_LABELS = 30  # of ``groups``, in a step
+_SIGHTINGS = 8  # a group stops only once its rare values should have been seen so often
+_LEAST_SIGHTINGS = 3  # with fewer, its interval has no bounds
+_LONGEST_JUMP = 16  # times the rows; an estimate from far fewer is not trusted
+_SPARE_ROWS = 1.1  # times those that seem to suffice, since a second try costs more
+_CHECKS = 2  # a round also predicts its rows so often for the baseline and the checks
+
+_MISSED_TOL = "These groups did not reach tol"
+_BY_THE_CLOCK = "It was measured until max_time, so the numbers depend on the clock."
+
+Measure = Callable[[CheckedInputs, ShuffleOptions], list[ImportanceResult]]
+
+
+class _Step(NamedTuple):
+    n_rows: int
+    n_repeats: int
+
+
+def measure_in_rounds(
+    inputs: CheckedInputs, options: ShuffleOptions, n_rows: int, seed: int, measure: Measure
+) -> list[ImportanceResult]:
+    """Return one result per metric, from at most ``n_rows`` rows."""
+    clock = _Clock(options.max_time)
+    order = _random_order(inputs, np.random.RandomState(seed))
+    steps = _make_steps(inputs, options, order[:n_rows])
+    rarities = _rarities(inputs)
+    progress = _Progress(steps, rarities, options)
+    names = list(inputs.groups)
+
+    step = 0
+    chosen = np.arange(len(names))
+    shown = inputs.workers.verbose
+    with tqdm(desc="permimp", total=len(names), unit="group", disable=not shown) as bar:
+        while len(chosen):
+            rows = np.sort(order[: steps[step].n_rows])
+            part = replace(
+                inputs,
+                data=inputs.data if len(rows) == len(order) else inputs.data.take(rows),
+                groups={names[group]: inputs.groups[names[group]] for group in chosen},
+                workers=inputs.workers.quiet,
+            )
+            plain = replace(options, n_repeats=steps[step].n_repeats, max_samples=1.0)
+            clock.start_round()
+            progress.record(step, chosen, measure(part, plain))
+            clock.end_round((len(chosen) + _CHECKS) * progress.efforts[step])
+
+            n_open = int(progress.is_open().sum())
+            bar.n = len(names) - n_open
+            bar.set_postfix(open=n_open)
+            step, chosen = progress.next_round(clock.predictions_left())
+
+    results = [_join(inputs, progress, metric) for metric in range(progress.n_metrics)]
+    if options.max_time is not None:
+        for result in results:
+            result.notes.append(_BY_THE_CLOCK)
+    return [with_note_on_tol(result, options.tol) for result in results]
+
+
+def with_note_on_tol(result: ImportanceResult, tol: float | None) -> ImportanceResult:
+    """Name the groups that did not reach ``tol``, in place of any such note of a fold."""
+    if tol is None:
+        return result
+    notes = [note for note in result.notes if not note.startswith(_MISSED_TOL)]
+    missed = _half_widths(result) > tol * _largest(result.importances_mean)
+    if missed.any():
+        names = [name for name, is_wide in zip(result.names, missed, strict=True) if is_wide]
+        notes.append(f"{_MISSED_TOL}={tol:g}: {listing(names)}. They need more rows or more time.")
+    return replace(result, notes=notes)
+
+
+def _half_widths(result: ImportanceResult) -> Array:
+    if result.standard_error is None:
+        return np.full(len(result.names), np.inf)
+    return np.nan_to_num(np.diff(result.confidence_interval()).ravel() / 2, nan=np.inf)
+
+
+def _largest(means: Array) -> Array:
+    return np.where(np.isfinite(means), means, 0).max(axis=-1, keepdims=True).clip(0)
+
+
+def _classes(inputs: CheckedInputs) -> Array:
+    """Number the class of each row. Without classes, all rows get 0."""
+    data = inputs.data
+    n_rows = data.table.n_rows
+    if isinstance(data.y, dict | None) or as_array(data.y).size != n_rows:
+        return np.zeros(n_rows, dtype=int)
+    y = as_array(data.y).ravel()
+    has_classes = inputs.model.is_classifier or any(
+        scorer.facts is not None and scorer.facts.needs in ("labels", "probabilities", "ranks")
+        for scorer in inputs.scorers
+    )
+    return factorize(y) if has_classes and not y.dtype.names else np.zeros(n_rows, dtype=int)
+
+
+def _random_order(inputs: CheckedInputs, rng: np.random.RandomState) -> Array:
+    """Order the rows so that the first ones hold whole labels, or else each class's share."""
+    labels = inputs.data.labels
+    if labels is not None:
+        return np.argsort(rng.permutation(labels.n_labels)[labels.codes], kind="stable")
+    order = rng.permutation(inputs.data.table.n_rows)
+    classes = _classes(inputs)[order]
+    if not classes.any():
+        return order
+    # Spread the rows of each class evenly between 0 and 1.
+    by_class = np.argsort(classes, kind="stable")
+    counts = np.bincount(classes)
+    ranks = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
+    places = (ranks + rng.rand(len(order))) / np.repeat(counts, counts)
+    return order[by_class[np.argsort(places)]]
+
+
+def _make_steps(inputs: CheckedInputs, options: ShuffleOptions, order: Array) -> list[_Step]:
+    """Double the rows until they are used up, and then take all the repeats."""
+    data = inputs.data
+    least = _FIRST_ROWS if options.max_time is None else _FIRST_ROWS_IN_TIME
+    classes = _classes(inputs)[order]
+    counted = np.ones(len(order), bool) if data.weights is None else data.weights[order] > 0
+    for label in np.unique(classes[counted]):  # a score needs a few rows of each class
+        least = max(least, 1 + np.flatnonzero(counted & (classes == label))[:_SIGHTINGS][-1])
+
+    ends = np.arange(1, len(order) + 1)  # where a step may end
+    if data.labels is not None:
+        ends = 1 + np.flatnonzero(np.diff(data.labels.codes[order], append=-1))
+        least = max(least, ends[:_LEAST_LABELS][-1])
+
+    steps = []
+    while 2 * (count := ends[ends.searchsorted(min(least, len(order)))]) <= len(order):
+        steps.append(_Step(int(count), 1))
+        least = 2 * count
+    return list(dict.fromkeys([*steps, _Step(len(order), 1), _Step(len(order), options.n_repeats)]))
+
+
+class _Rarities(NamedTuple):
+    """One row in so many holds the rare values."""
+
+    of_groups: Array
+    of_rows: float  # in y or in the weights, which bear on every group
+
+
+def _rarities(inputs: CheckedInputs) -> _Rarities:
+    data = inputs.data
+    columns = np.unique(np.concatenate(list(inputs.groups.values())))
+    by_column = np.ones(data.table.n_columns)
+    by_column[columns] = [column_rarity(data.table, j) for j in columns]
+    targets = data.y.values() if isinstance(data.y, dict) else [data.y]
+    others = [as_array(values) for values in (*targets, data.weights) if values is not None]
+    return _Rarities(
+        of_groups=np.array([by_column[group].max(initial=1) for group in inputs.groups.values()]),
+        of_rows=max(map(rarity, others), default=1.0),
+    )
+
+
+class _Clock:
+    """Tells how much more can be predicted before ``max_time``, at the pace of the last round."""
+
+    def __init__(self, max_time: float | None) -> None:
+        self._deadline = time.perf_counter() + (max_time or np.inf)
+        self._started = 0.0
+        self._pace = 0.0  # predictions in a second
+
+    def start_round(self) -> None:
+        self._started = time.perf_counter()
+
+    def end_round(self, n_predictions: float) -> None:
+        seconds = max(time.perf_counter() - self._started, sys.float_info.epsilon)
+        self._pace = n_predictions / seconds
+
+    def predictions_left(self) -> float:
+        return self._pace * (self._deadline - time.perf_counter())
+
+
+class _Progress:
+    """What is known of each group so far, and what to measure next."""
+
+    def __init__(self, steps: list[_Step], rarities: _Rarities, options: ShuffleOptions) -> None:
+        self.sizes = np.array([step.n_rows for step in steps])
+        self.efforts = np.array([step.n_rows * step.n_repeats for step in steps])
+        self.rarities = rarities
+        self._options = options
+        n_groups = len(rarities.of_groups)
+        self.reached = np.zeros(n_groups, dtype=int)  # the step of each group
+        self.rounds: list[list[ImportanceResult]] = []  # each has one result per metric
+        self.last_round = np.zeros(n_groups, dtype=int)
+        self.place = np.zeros(n_groups, dtype=int)  # in that round
+
+    @property
+    def n_metrics(self) -> int:
+        return len(self.rounds[0])
+
+    def record(self, step: int, groups: Array, results: list[ImportanceResult]) -> None:
+        if not self.rounds:
+            self.means = np.empty((len(results), len(groups)))
+            self._half_widths = np.empty_like(self.means)
+        self.means[:, groups] = [result.importances_mean for result in results]
+        self._half_widths[:, groups] = [_half_widths(result) for result in results]
+        self.reached[groups] = step
+        self.last_round[groups] = len(self.rounds)
+        self.place[groups] = np.arange(len(groups))
+        self.rounds.append(results)
+
+    def _widths(self) -> Array:
+        """Return half of each group's interval over the largest importance, at its widest."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            widths = self._half_widths / _largest(self.means)
+        return np.where(self._half_widths > 0, widths, 0).max(axis=0)
+
+    def _least_rows(self) -> Array:
+        least = _SIGHTINGS * np.maximum(self.rarities.of_groups, self.rarities.of_rows)
+        return np.minimum(least, self.sizes[-1])
+
+    def _has_seen_all(self) -> Array:
+        return self.sizes[self.reached] >= self._least_rows()
+
+    def is_open(self) -> Array:
+        tol = self._options.tol
+        is_done = self._has_seen_all() & (tol is not None and self._widths() <= tol)
+        return ~is_done & (self.reached < len(self.sizes) - 1)
+
+    def next_round(self, most_predictions: float) -> tuple[int, Array]:
+        """Return the next step and its groups, which are none when all is done."""
+        is_open = self.is_open()
+        if not is_open.any():
+            return 0, np.arange(0)
+
+        widths = self._widths()
+        target = self._options.tol or 0.0
+        if self._options.max_time is not None:  # the widest go first
+            target = max(target, widths[is_open].max() / 2)
+            is_open &= (widths >= target) | ~self._has_seen_all()
+        wanted = self._steps_for(widths, target)
+        step = int(wanted[is_open].min())
+        groups = np.flatnonzero(is_open & (wanted == step))
+
+        # If time is short, take fewer groups, or else a smaller step.
+        priority = np.where(self._has_seen_all(), widths, np.inf)
+        groups = groups[np.argsort(-priority[groups], kind="stable")]
+        while step > 0 and most_predictions < (1 + _CHECKS) * self.efforts[step]:
+            step -= 1
+        groups = groups[self.reached[groups] < step]
+        room = min(most_predictions / self.efforts[step] - _CHECKS, len(groups))
+        return step, np.sort(groups[: max(int(room), 0)])
+
+    def _steps_for(self, widths: Array, target: float) -> Array:
+        """Return the step at which each group should reach the target.
+
+        An interval narrows with the root of the number of rows.
+        """
+        sizes = self.sizes[self.reached]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            factors = np.nan_to_num(_SPARE_ROWS * np.square(widths / target), nan=np.inf)
+        rows = np.maximum(sizes * np.minimum(factors, _LONGEST_JUMP), self._least_rows())
+        if self._options.max_time is not None:  # the pace of a much smaller round says little
+            rows = np.minimum(rows, sizes * _LONGEST_JUMP)
+        # A jump that was cut short only estimates better, so it needs no repeats.
+        rows = np.where(factors > _LONGEST_JUMP, np.minimum(rows, self.sizes[-1]), rows)
+        wanted = self.sizes.searchsorted(rows)
+        return wanted.clip(self.reached + 1, len(self.sizes) - 1)
+
+
+def _join(inputs: CheckedInputs, progress: _Progress, metric: int) -> ImportanceResult:
+    """Take each group from its last round. The baseline is that of the round with most rows."""
+    parts = [progress.rounds[number][metric] for number in progress.last_round]
+    used = [progress.rounds[number][metric] for number in np.unique(progress.last_round)]
+    n_rows = progress.sizes[progress.reached]
+    largest = parts[n_rows.argmax()]
+
+    errors = _join_errors([part._errors for part in parts], progress.place)
+    enough_rows = np.minimum(_LEAST_SIGHTINGS * progress.rarities.of_groups, progress.sizes[-1])
+    if errors.standard_error is not None:  # time ran out before the rare values of these
+        unbounded = np.where(n_rows < enough_rows, np.inf, errors.standard_error)
+        errors = replace(errors, standard_error=unbounded)
+    return replace(
+        largest,
+        names=list(inputs.groups),
+        groups={name: columns.tolist() for name, columns in inputs.groups.items()},
+        importances=progress.means[metric, :, None],
+        algorithm=", ".join(dict.fromkeys(result.algorithm for result in used)),
+        notes=list(largest.notes),
+        standard_error=errors.standard_error,
+        n_rows=n_rows,
+        _meaning=replace(largest._meaning, column="estimate"),
+        _errors=errors,
+    )
+
+
+def _join_errors(parts: Sequence[Errors], places: Array) -> Errors:
+    """Take each group's errors from its place in its own part."""
+    for part in parts:
+        if part.standard_error is None:
+            return part
+    joined = {}
+    for field in fields(Errors):
+        values = [getattr(part, field.name) for part in parts]
+        if all(isinstance(value, np.ndarray) for value in values):
+            joined[field.name] = np.array([v[k] for v, k in zip(values, places, strict=True)])
+    return replace(parts[0], **joined)
