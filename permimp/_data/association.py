@@ -12,8 +12,6 @@ from permimp._utils.arrays import Array, slices
 _MOST_LEVELS = 30
 _RANKED_AT_ONCE = 2**16  # values
 
-MOST_COLUMNS = 2000  # time and memory grow with its square
-
 
 def column_numbers(table: Table, j: int) -> Array | None:
     """Return a column as floats with NaN for what is missing, or None if it holds labels."""
@@ -63,7 +61,7 @@ def rank_correlations(table: Table) -> Array:
 
 
 class Encoding:
-    """Numbers standardised, gaps flagged, and the commonest labels one-hot encoded."""
+    """Numbers standardised, missing values flagged, and the commonest labels one-hot encoded."""
 
     def __init__(self, table: Table) -> None:
         if table.is_sparse:
@@ -83,8 +81,8 @@ class Encoding:
             commonest = np.lexsort([first_rows, -np.bincount(codes)])[:_MOST_LEVELS]
             return (codes[:, None] == commonest).astype(float)
         numbers = numbers.reshape(table.n_rows, -1)
-        gaps = ~np.isfinite(numbers)
-        return np.hstack([_standardised(numbers), gaps[:, gaps.any(axis=0)]])
+        missing = ~np.isfinite(numbers)
+        return np.hstack([_standardised(numbers), missing[:, missing.any(axis=0)]])
 
     def separate(self, columns: Array) -> tuple[Array, Any]:
         """Return what stands for these columns, as an array, and what stands for the others."""
@@ -94,36 +92,75 @@ class Encoding:
         return own if isinstance(own, np.ndarray) else own.toarray(), others
 
 
-def associations(table: Table) -> Array:
-    """Return columns × columns values from 0 to 1. The diagonal has no meaning."""
-    if table.is_sparse:
-        return np.abs(_sparse_correlations(table)).clip(0, 1)
-    n_rows = table.n_rows
-    ranks = column_ranks(table)
+class Associations:
+    """Values from 0 to 1 for pairs of columns. They come a few columns at a time, to save memory.
+
+    Two numbers get the size of their Spearman correlation. Labels get 0, unless ``categories``.
+    """
+
+    def __init__(self, table: Table, *, categories: bool = True) -> None:
+        self._n_rows = table.n_rows
+        self._of_categories: dict[int, Array] = {}
+        if table.is_sparse:
+            self._ranks, self._means = _sparse_ranks(table.numeric())
+            return
+        self._ranks = column_ranks(table)
+        if categories:
+            self._of_categories = _compare_categories(table, self._ranks)
+
+    def of(self, columns: Array) -> Array:
+        """Return these columns × all columns. A column's value with itself has no meaning."""
+        found = self._ranks[:, columns].T @ self._ranks / self._n_rows
+        if sparse.issparse(found):
+            found = found.toarray() - np.outer(self._means[columns], self._means)
+        for j, values in self._of_categories.items():
+            found[:, j] = values[columns]
+            found[columns == j] = values
+        np.abs(found, out=found)
+        return np.minimum(found, 1, out=found)
+
+
+def _sparse_ranks(matrix: Any) -> tuple[sparse.csc_array, Array]:
+    """Return ranks of variance 1, and their means. They are as sparse as X, since 0 has rank 0."""
+    ranks = sparse.csc_array(matrix, dtype=float, copy=True)
+    ranks.eliminate_zeros()
+    n_rows, n_columns = ranks.shape
+    values = ranks.data
+    n_stored = np.diff(ranks.indptr)
+    column = np.repeat(np.arange(n_columns), n_stored)
+
+    def count(entries: Array) -> Array:
+        return np.bincount(column[entries], minlength=n_columns)[column]
+
+    # One call ranks all columns, if the keys of each lie above those of the one before.
+    keys = column * np.int64(len(values)) + np.unique(values, return_inverse=True)[1]
+    n_zeros = n_rows - n_stored[column]
+    found = rankdata(keys) - ranks.indptr[column] + n_zeros * (values > 0)
+    is_missing = np.isnan(values)
+    found = np.where(is_missing, (n_rows - count(is_missing) + 1) / 2, found)
+    found -= count(values < 0) + (n_zeros + 1) / 2
+
+    means = np.bincount(column, found, n_columns) / n_rows
+    squares = np.bincount(column, np.square(found - means[column]), n_columns)
+    std = np.sqrt((squares + (n_rows - n_stored) * means**2) / n_rows)
+    std[std == 0] = np.inf
+    ranks.data = found / std[column]
+    return ranks, means / std
+
+
+def _compare_categories(table: Table, ranks: Array) -> dict[int, Array]:
+    """Give each column of labels its association with every column."""
     categories = {}
     for j in np.flatnonzero(~ranks.any(axis=0)).tolist():
         codes = table.codes(np.array([j]))
         # A column with under two rows for each level is an identifier, and is left out.
-        if 1 < codes.max() + 1 <= n_rows / 2 and column_numbers(table, j) is None:
+        if 1 < codes.max() + 1 <= table.n_rows / 2 and column_numbers(table, j) is None:
             categories[j] = _indicators(codes)
-    found = np.abs(ranks.T @ ranks) / n_rows
-    for j, levels in categories.items():
-        found[j] = found[:, j] = _correlation_ratios(levels, ranks)
-    if categories:
-        found[np.ix_([*categories], [*categories])] = _cramers_v([*categories.values()])
-    return found.clip(0, 1)
-
-
-def _sparse_correlations(table: Table) -> Array:
-    """Subtract the rank of 0 from the ranks, which leaves them as sparse as X."""
-    columns = []
-    for j in range(table.n_columns):
-        values = table.column(j).astype(float)
-        ranks = standardised_ranks(values)
-        columns.append(sparse.csr_array((ranks - ranks[np.argmax(values == 0)])[None]))
-    shifted = sparse.vstack(columns)
-    means = np.ravel(shifted.mean(axis=1))
-    return (shifted @ shifted.T).toarray() / table.n_rows - np.outer(means, means)
+    if not categories:
+        return {}
+    found = np.array([_correlation_ratios(levels, ranks) for levels in categories.values()])
+    found[:, list(categories)] = _cramers_v(list(categories.values()))
+    return dict(zip(categories, found, strict=True))
 
 
 def _indicators(codes: Array) -> sparse.csr_array:

@@ -1,16 +1,97 @@
-"""Ready-made ``feature_groups``."""
+"""Finding the columns that belong together: by their association, or by their names."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy import special
 from scipy.cluster.hierarchy import fcluster, linkage
-from scipy.spatial.distance import squareform
 
-from permimp._data.association import MOST_COLUMNS, associations, rank_correlations
+from permimp._data.association import Associations
 from permimp._data.dataset import Dataset, as_table
+from permimp._data.groups import Groups
+from permimp._data.table import Table
+from permimp._utils.arrays import Array, slices
 from permimp._utils.checks import check_choice, check_share
 
-_ROUNDING = 1e-12  # so that a correlation of exactly the threshold counts
+ROUNDING = 1e-12  # so that an association of exactly the threshold counts
+
+_PAIRS_AT_ONCE = 2**20
+_ENOUGH_ROWS = 2000  # they give an association to within about 0.04
+_MOST_COLUMNS = 5000  # in one search for clusters, whose time and memory grow with its square
+_CHANCE = 0.05  # that a given column seems to go with any of the others, if it goes with none
+
+
+def association_tree(
+    table: Table, groups: Sequence[Array] | None = None, *, categories: bool = True
+) -> Array:
+    """Return SciPy's average linkage on one minus the association of the columns.
+
+    With ``groups``, these are the leaves, and two are as close as their closest columns.
+    """
+    n_leaves = table.n_columns if groups is None else len(groups)
+    if n_leaves == 1:
+        return np.zeros((0, 4))
+    return linkage(_distances(Associations(table, categories=categories), table, groups), "average")
+
+
+def _distances(associations: Associations, table: Table, groups: Sequence[Array] | None) -> Array:
+    """Fill in SciPy's condensed form directly, since the square would take twice the memory."""
+    leaves = list(np.arange(table.n_columns)[:, None]) if groups is None else groups
+    columns = np.concatenate(leaves)
+    starts = np.cumsum([0, *map(len, leaves)])
+    distances = np.empty(len(leaves) * (len(leaves) - 1) // 2)
+    filled = 0
+    for part in slices(len(leaves), max(1, _PAIRS_AT_ONCE // len(columns))):
+        closeness = associations.of(np.concatenate(leaves[part]))[:, columns]
+        if len(columns) > len(leaves):
+            closeness = np.maximum.reduceat(closeness, starts[:-1], axis=1)
+            closeness = np.maximum.reduceat(closeness, starts[part] - starts[part.start], axis=0)
+        for leaf, row in enumerate(closeness, part.start):
+            later = row[leaf + 1 :]
+            distances[filled : filled + len(later)] = 1 - later
+            filled += len(later)
+    return distances
+
+
+def cut_tree(tree: Array, threshold: float) -> list[list[int]]:
+    """Return the leaves of each cluster at this association, in the order of their first leaves."""
+    labels = fcluster(tree, 1 - threshold + ROUNDING, "distance") if len(tree) else [0]
+    clusters: dict[int, list[int]] = {}
+    for leaf, label in enumerate(labels):
+        clusters.setdefault(label, []).append(leaf)
+    return list(clusters.values())
+
+
+def chance_association(n_rows: int, n_columns: int) -> float:
+    """Return the association that a column seldom has with any of so many unrelated ones."""
+    dof = max(n_rows - 2, 1)
+    t = -special.stdtrit(dof, _CHANCE / 2 / n_columns)
+    return float(t / np.sqrt(dof + t**2))
+
+
+def find_clusters(table: Table, groups: Groups, *, least: float = 0.5) -> list[list[str]]:
+    """Gather the groups whose association is beyond chance, and at least ``least``.
+
+    Every name is in one cluster, perhaps alone. To keep this cheap, a long table is judged by a
+    fixed sample of its rows, and a very wide one is searched in stretches of columns.
+    """
+    if table.n_rows > _ENOUGH_ROWS and len(groups) > 1:
+        rows = np.random.default_rng(0).choice(table.n_rows, _ENOUGH_ROWS, replace=False)
+        table = table.take(np.sort(rows))
+    threshold = max(least, chance_association(table.n_rows, table.n_columns))
+    clusters = []
+    for part in slices(len(groups), _MOST_COLUMNS):
+        names = list(groups)[part]
+        leaves = [groups[name] for name in names]
+        stretch = table
+        if len(names) < len(groups):
+            columns = np.unique(np.concatenate(leaves))
+            stretch = as_table(table.select(columns))
+            leaves = [columns.searchsorted(leaf) for leaf in leaves]
+        tree = association_tree(stretch, leaves)
+        clusters += [[names[k] for k in cluster] for cluster in cut_tree(tree, threshold)]
+    return clusters
 
 
 def correlated_groups(
@@ -31,7 +112,7 @@ def correlated_groups(
         Let columns of text or categories join groups too, as a label joins its code. Two of them
         are compared by Cramér's V, and one with a number by the correlation ratio of the number's
         ranks. Both are corrected for the number of levels, and a column with under two rows for
-        each level, such as an identifier, joins nothing. X may then have at most 2,000 columns.
+        each level, such as an identifier, joins nothing.
 
     Returns
     -------
@@ -47,21 +128,9 @@ def correlated_groups(
     check_share("threshold", threshold, ends=True)
     check_choice("categories", categories, (True, False))
     table = Dataset.check(X).table
-    if categories and table.n_columns > MOST_COLUMNS:
-        raise ValueError(
-            f"categories=True compares every pair of at most {MOST_COLUMNS:,} columns, and X has "
-            f"{table.n_columns:,}. Pass fewer columns, or use categories=False or prefix_groups."
-        )
-    clusters = np.zeros(1)
-    if table.n_columns > 1:
-        closeness = associations(table) if categories else np.abs(rank_correlations(table))
-        distances = squareform(1 - closeness, checks=False)
-        clusters = fcluster(linkage(distances, "average"), 1 - threshold + _ROUNDING, "distance")
-    groups: dict[Any, list[Any]] = {}
     columns = range(table.n_columns) if table.labels is None else table.names
-    for cluster, column in zip(clusters, columns, strict=True):
-        groups.setdefault(cluster, []).append(column)
-    return list(groups.values())
+    clusters = cut_tree(association_tree(table, categories=categories), threshold)
+    return [[columns[j] for j in cluster] for cluster in clusters]
 
 
 def prefix_groups(X: Any, separator: str = "_") -> dict[str, list[str]]:

@@ -8,7 +8,6 @@ from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, Stratified
 from sklearn.utils.validation import check_is_fitted
 
 from permimp._data import Dataset, Groups, resolve_groups
-from permimp._data.association import MOST_COLUMNS
 from permimp._data.grouping import correlated_groups
 from permimp._engine.reporting import deliver
 from permimp._estimators.ordered_rows import warn_about_ordered_rows
@@ -30,6 +29,7 @@ from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, check_share
 from permimp._utils.errors import warn
 
+MOST_COLUMNS = 2000
 _NEAR_COPY = 0.9  # the association at which "auto" joins columns
 _FLOORS = 3  # the floor is the size of the most negative importance
 _PLAIN_ALPHA = 0.05

@@ -1,4 +1,4 @@
-"""correlated_groups with categories."""
+"""Associations of columns, and the clusters that they give."""
 
 import numpy as np
 import pytest
@@ -8,10 +8,26 @@ from numpy.testing import assert_allclose
 from scipy import sparse, stats
 
 from permimp import correlated_groups
-from permimp._data import as_table
-from permimp._data.association import associations
+from permimp._data import as_table, grouping, resolve_groups
+from permimp._data.association import Associations
 
 N = 90
+
+
+def associations(table):
+    return Associations(table).of(np.arange(table.n_columns))
+
+
+def clusters_of(X, feature_groups=None, **options):
+    table = as_table(X)
+    groups = resolve_groups(feature_groups, table, table.names)
+    return grouping.find_clusters(table, groups, **options)
+
+
+def blocks(n_rows, n_blocks, size, correlation):
+    rng = np.random.RandomState(0)
+    shared = np.repeat(rng.randn(n_rows, n_blocks), size, axis=1)
+    return correlation**0.5 * shared + (1 - correlation) ** 0.5 * rng.randn(*shared.shape)
 
 
 @given(st.integers(0, 1000), st.integers(2, 6), st.integers(2, 6))
@@ -64,8 +80,42 @@ def test_numbers_are_grouped_as_without_categories(convert):
     assert_allclose(associations(as_table(convert(X))), np.abs(stats.spearmanr(X)[0]), atol=1e-12)
 
 
-def test_only_categories_limit_the_columns():
-    wide = np.tile([[0.0], [1], [2]], 2001)
-    with pytest.raises(ValueError, match="2,000 columns.*2,001.*categories=False"):
-        correlated_groups(wide, categories=True)
-    assert correlated_groups(wide, 0.5) == [list(range(2001))]
+@given(st.integers(0, 1000), st.sampled_from([0, 0.3, 1]))
+def test_sparse_columns_have_the_associations_of_dense_ones(seed, filled):
+    rng = np.random.RandomState(seed)
+    X = rng.choice([-2, -1, 1, 3, np.inf, np.nan], (12, 6)) * 1.0
+    X[rng.rand(*X.shape) >= filled] = 0
+    X[:, 0] = 7
+    found = associations(as_table(sparse.csr_array(X)))
+    assert_allclose(found, associations(as_table(X)), atol=1e-12)
+
+
+def test_chance_depends_on_the_size_of_the_table():
+    noise = blocks(15, 300, 1, 0)
+    assert len(correlated_groups(noise, 0.5)) < 150
+    assert len(clusters_of(noise)) > 280
+    found = clusters_of(blocks(100, 30, 10, 0.7))
+    assert found == [[f"x{j}" for j in range(k, k + 10)] for k in range(0, 300, 10)]
+
+
+def test_many_rows_do_not_make_a_weak_association_count():
+    X = blocks(3000, 2, 3, 0.3)
+    assert len(clusters_of(X)) == 6
+    assert len(clusters_of(X, least=0.2)) == 2
+
+
+@pytest.mark.parametrize("convert", [np.asarray, sparse.csr_array])
+def test_groups_are_as_close_as_their_closest_columns(convert, monkeypatch):
+    X = convert(blocks(N, 4, 2, 0.9))
+    groups = {"a": [0, 2], "b": [4], "c": [6, 3], "d": [5], "e": [7]}
+    assert clusters_of(X, groups, least=0.7) in (
+        [["a", "c"], ["b", "d"], ["e"]],
+        [["a"], ["b", "d"], ["c", "e"]],
+    )
+    monkeypatch.setattr(grouping, "_PAIRS_AT_ONCE", 16)
+    monkeypatch.setattr(grouping, "_MOST_COLUMNS", 4)
+    assert clusters_of(X, groups) == [["a", "c"], ["b", "d"], ["e"]]
+
+
+def test_documents_are_one_cluster():
+    assert len(clusters_of(["one text", "another"] * 1500)) == 1
