@@ -6,7 +6,6 @@ from permimp._estimators.all_relevant import AllRelevantSelector
 from permimp._estimators.incremental import IncrementalImportance
 from permimp._estimators.permutation import PermutationImportance
 from permimp._estimators.recursive import RecursiveSelector
-from permimp._methods.corrected_impurity import corrected_impurity_importance
 from permimp._methods.covered import covered_importance
 from permimp._methods.dependence import feature_dependence
 from permimp._methods.drop_column import drop_column_importance
@@ -14,8 +13,8 @@ from permimp._methods.group_only import group_only_importance
 from permimp._methods.interactions import interaction_importance
 from permimp._methods.mlxtend import feature_importance_permutation
 from permimp._methods.multipass import multipass_importance
-from permimp._methods.null import null_importance
 from permimp._methods.oob import oob_importance
+from permimp._methods.own_importances import corrected_impurity_importance, null_importance
 from permimp._methods.partial_dependence import partial_dependence_importance
 from permimp._methods.permutation import permutation_importance
 from permimp._methods.segments import segment_importance

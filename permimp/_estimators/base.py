@@ -17,8 +17,9 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from permimp._data import Dataset, Groups, Table, as_table, find_named_column
+from permimp._models.rankers import qid_column, with_queries
 from permimp._models.wrappers import RESPONSES, may_take_nan, tags_of, unwrap
-from permimp._refitting.fitting import Trainer, qid_column, warn_about_offsets, with_queries
+from permimp._refitting.fitting import Trainer, warn_about_offsets
 from permimp._utils.arrays import Array
 from permimp._utils.errors import warn
 from permimp._utils.seeds import make_cloneable

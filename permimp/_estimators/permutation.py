@@ -13,12 +13,12 @@ from sklearn.utils.validation import check_is_fitted
 from permimp._data import Dataset, Groups, Table, resolve_groups
 from permimp._data.partitions import Partitions
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
-from permimp._engine.out_of_bag import measure_out_of_bag
 from permimp._engine.partitions import PartitionedRows
 from permimp._engine.reporting import deliver
 from permimp._engine.shuffling import measure_shuffles
 from permimp._estimators.base import BaseSelector, set_apart
 from permimp._estimators.selection import Selection, by_column
+from permimp._methods.oob import measure_out_of_bag
 from permimp._models.bagging import check_bagged
 from permimp._models.columns import ColumnsChanged
 from permimp._models.wrappers import is_fitted, is_frozen

@@ -13,13 +13,8 @@ from permimp._engine.inputs import CheckedInputs
 from permimp._engine.measurement import check_baselines
 from permimp._engine.reporting import deliver, make_result, meaning_of
 from permimp._inference.standard_errors import Evidence, SamplingVariance
-from permimp._refitting.fitting import (
-    Trainer,
-    check_refittable,
-    qid_column,
-    scorers_before_fit,
-    with_queries,
-)
+from permimp._models.rankers import qid_column, with_queries
+from permimp._refitting.fitting import Trainer, check_refittable, scorers_before_fit
 from permimp._refitting.folds import make_folds
 from permimp._refitting.loop import FoldTask, Runner, fit_and_measure, pool
 from permimp._refitting.subsets import Fitted

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from permimp._data import Dataset, as_array, find_named_column, label_codes
+from permimp._data.dataset import split_by_label
 from permimp._engine.errors import LEAST_ROWS
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.measurement import check_baselines
 from permimp._engine.reporting import deliver
 from permimp._engine.shuffling import measure_shuffles
-from permimp._results.labels import split_by_label
 from permimp._scoring.binding import Scoring
 from permimp._utils.checks import count_samples, is_integer
 from permimp._utils.errors import listing, warn

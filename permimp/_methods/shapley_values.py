@@ -9,8 +9,8 @@ import numpy as np
 
 from permimp._algorithms import ALGORITHMS
 from permimp._engine.attempt import check_shuffled_outputs
-from permimp._engine.explaining import ExplainedRows
-from permimp._engine.outputs import (
+from permimp._methods.explained_rows import ExplainedRows
+from permimp._methods.outputs import (
     Observation,
     check_predictions,
     for_every_row,

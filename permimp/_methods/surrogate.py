@@ -11,8 +11,8 @@ from permimp._data import Table, as_table, combine_codes, factorize
 from permimp._data.association import column_numbers
 from permimp._data.column_values import shown_values
 from permimp._engine.attempt import check_shuffled_outputs
-from permimp._engine.explaining import ExplainedRows
-from permimp._engine.outputs import Observation, check_predictions, for_every_row
+from permimp._methods.explained_rows import ExplainedRows
+from permimp._methods.outputs import Observation, check_predictions, for_every_row
 from permimp._results.attribution import Attribution
 from permimp._scoring.tallies.outputs import AllOutputs
 from permimp._utils.arrays import Array, slices
@@ -86,7 +86,7 @@ def local_surrogate(
     picks = _draw_picks(explained, n_samples - 1, rng)
     edges = {j: _bin_edges(explained, j) for j in np.concatenate(explained.columns).tolist()}
     codes = np.array([_bin_codes(explained.table, group, edges) for group in explained.columns])
-    samples = Samples(codes[:, explained.rows], codes[:, explained.background], picks)
+    samples = _Samples(codes[:, explained.rows], codes[:, explained.background], picks)
 
     # The progress bar goes to the slower half, which is the first if each row needs predictions.
     shared = explained.groups_cover_all
@@ -173,7 +173,7 @@ def _bin_codes(table: Table, columns: Array, edges: dict[int, Array | None]) -> 
 # group or an output that never varies gets a slope of exactly 0.
 
 
-class Samples(NamedTuple):
+class _Samples(NamedTuple):
     """Which values the samples have. Equal codes of a group mean values that count as alike."""
 
     own_codes: Array  # groups × explained rows
@@ -181,7 +181,7 @@ class Samples(NamedTuple):
     picks: Array  # groups × samples: the background row that gives each group's values
 
 
-class Fit(NamedTuple):
+class _Fit(NamedTuple):
     """The regression of one row, or with one more axis of all. The last axis is the outputs."""
 
     slopes: Array  # how much higher the output is where each group is like the row
@@ -190,10 +190,10 @@ class Fit(NamedTuple):
     spread: Array  # the same around the mean
 
 
-class LocalRidges:
+class _LocalRidges:
     """Call ``add`` until each row has seen every sample, and then ``solve_all``."""
 
-    def __init__(self, samples: Samples, n_outputs: int) -> None:
+    def __init__(self, samples: _Samples, n_outputs: int) -> None:
         self._samples = samples
         n_groups, n_rows = samples.own_codes.shape
         self._sums = np.zeros((n_rows, n_outputs))  # of the weighted targets
@@ -208,15 +208,15 @@ class LocalRidges:
             self._squares[row] += (weighted * targets[part]).sum(axis=0)
             self._products[row] += unlike @ weighted
 
-    def solve_all(self, workers: Workers) -> Fit:
+    def solve_all(self, workers: Workers) -> _Fit:
         """Call this only once: to save memory, each row's fit takes the place of its sums."""
-        fits = Fit(self._products, self._sums, np.empty_like(self._sums), self._squares)
+        fits = _Fit(self._products, self._sums, np.empty_like(self._sums), self._squares)
         for row, fit in enumerate(workers.map(self._solve, range(len(self._sums)), threads=True)):
             for of_all, of_row in zip(fits, fit, strict=True):
                 of_all[row] = of_row
         return fits
 
-    def _solve(self, row: int) -> Fit:
+    def _solve(self, row: int) -> _Fit:
         total_weight, centre, gram = self._centred_gram(row)
         level = self._sums[row] / total_weight
         products = self._products[row] - np.outer(centre, self._sums[row])
@@ -226,7 +226,9 @@ class LocalRidges:
         factor = linalg.cho_factor(gram, overwrite_a=True, check_finite=False)
         slopes = linalg.cho_solve(factor, products, check_finite=False)
         explained = (slopes * (products + _PENALTY * slopes)).sum(axis=0)
-        return Fit(-slopes, level + (1 - centre) @ slopes, missed=spread - explained, spread=spread)
+        return _Fit(
+            -slopes, level + (1 - centre) @ slopes, missed=spread - explained, spread=spread
+        )
 
     def _centred_gram(self, row: int) -> tuple[float, Array, Array]:
         """Return the total weight, the mean inputs, and the upper half of their Gram matrix."""
@@ -255,23 +257,23 @@ class LocalRidges:
 
 
 def _sum_samples(
-    explained: ExplainedRows, samples: Samples, algorithm: str, workers: Workers
-) -> tuple[Observation, LocalRidges]:
+    explained: ExplainedRows, samples: _Samples, algorithm: str, workers: Workers
+) -> tuple[Observation, _LocalRidges]:
     """Predict the samples in batches, and add them to the regressions."""
     table = explained.table
     n_samples = samples.picks.shape[1]
     n_predictions = n_samples * (1 if explained.groups_cover_all else len(explained.rows))
-    ridges: LocalRidges | None = None
+    ridges: _LocalRidges | None = None
 
-    def sum_batch(batch: slice, workers: Workers) -> tuple[Observation, LocalRidges]:
+    def sum_batch(batch: slice, workers: Workers) -> tuple[Observation, _LocalRidges]:
         donors = explained.background[samples.picks[:, batch]]
         both = table.append(as_table(table.scramble(explained.columns, donors)))
 
         added: set[int] = set()  # a second attempt skips these rows
 
-        def add_batch(observation: Observation) -> LocalRidges:
+        def add_batch(observation: Observation) -> _LocalRidges:
             nonlocal ridges
-            ridges = ridges or LocalRidges(samples, observation.outputs.shape[1])
+            ridges = ridges or _LocalRidges(samples, observation.outputs.shape[1])
             for row, outputs in _outputs_near_rows(explained, observation, workers):
                 if row not in added:
                     ridges.add(row, batch, outputs - observation.outputs[row])

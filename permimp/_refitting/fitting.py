@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from inspect import isclass
+from inspect import isclass, signature
 from typing import Any, Self
 
 import numpy as np
 from sklearn import config_context, get_config
-from sklearn.utils.metadata_routing import get_routing_for_object
+from sklearn.utils.metadata_routing import MetadataRequest, get_routing_for_object
 
-from permimp._data import Dataset, RowLabels, as_array, as_table, take_rows
+from permimp._data import Dataset, as_array, as_table, take_rows
 from permimp._models.model import Model, check_not_pairwise
-from permimp._models.weights import declines_weights, takes_weights
+from permimp._models.rankers import queries_of, ranker_params
 from permimp._models.wrappers import (
-    final_estimator,
     is_frozen,
+    is_pipeline,
     is_search,
     layers,
     outermost_search,
@@ -28,78 +28,40 @@ from permimp._utils.arrays import Array
 from permimp._utils.errors import warn
 from permimp._utils.seeds import clone_model, seeded_clone
 
-# The parameter of fit that describes the queries. "group" takes their sizes, the others a label
-# for each row. All need the rows of a query side by side, and XGBoost needs ascending labels.
-_QUERY_PARAMETERS = {"LGBMRanker": "group", "XGBRanker": "qid", "CatBoostRanker": "group_id"}
-
 _OFFSETS = ("base_margin", "init_score", "baseline")  # of XGBoost, LightGBM and CatBoost
 
-
-def query_parameter(estimator: Any) -> str | None:
-    """Name that parameter, if the estimator is a ranker or ends in one."""
-    for base in type(final_estimator(estimator)).__mro__:
-        if base.__name__ in _QUERY_PARAMETERS:
-            return _QUERY_PARAMETERS[base.__name__]
-    return None
-
-
-def qid_column(estimator: Any, data: Dataset) -> int | None:
-    """Find the column from which an ``XGBRanker`` reads its queries, if X has it."""
-    names = data.table.labels or []
-    if query_parameter(estimator) == "qid" and "qid" in names:
-        return names.index("qid")
-    return None
-
-
-def with_queries(estimator: Any, data: Dataset, params: dict[str, Any]) -> Dataset:
-    """Make sure that a ranker's queries are known. A ``qid`` column serves as ``groups``."""
-    parameter = query_parameter(estimator)
-    if parameter is None or data.labels is not None:
-        return data
-    column = qid_column(estimator, data)
-    if column is not None:
-        return replace(data, labels=RowLabels.check(data.table.column(column)))
-    if parameter == "group" or not _caller_gave_queries(params):
-        raise ValueError(
-            f"{type(final_estimator(estimator)).__name__} needs the queries of each fold. Pass "
-            "groups, with the label of its query for each row."
-        )
-    return data
-
-
-def queries_of(estimator: Any, data: Dataset, params: dict[str, Any]) -> Array | None:
-    """Return the query of each row, or None if it is not for us to arrange the rows."""
-    if query_parameter(estimator) is None or _caller_gave_queries(params):
-        return None
-    column = qid_column(estimator, data)
-    if column is not None:
-        return data.table.column(column)
-    return None if data.labels is None else data.labels.codes
-
-
-def _caller_gave_queries(params: dict[str, Any]) -> bool:
-    names = {name.rpartition("__")[2] for name in params}
-    return not names.isdisjoint(["qid", "group_id", "pairs"])
-
-
-def ranker_params(
-    ranker: Any, data: Dataset, queries: Array, params: dict[str, Any], routed: bool
-) -> dict[str, Any]:
-    """Add sorted ``queries`` to the parameters of one fit. ``ranker`` is the clone to be fitted."""
-    last, prefix = list(layers(ranker))[-1]
-    prefix = "" if routed else prefix
-    parameter = query_parameter(ranker)
-    _, numbers, sizes = np.unique(queries, return_inverse=True, return_counts=True)
-
-    params = dict(params)
-    weights = params.get(f"{prefix}sample_weight")
-    if parameter == "qid" and weights is not None:  # XGBoost takes one weight for each query
-        params[f"{prefix}sample_weight"] = np.bincount(numbers, weights) / sizes
-    if qid_column(ranker, data) is None:
-        params[f"{prefix}{parameter}"] = sizes if parameter == "group" else numbers
-        if routed and last is not ranker:
-            last.set_fit_request(**{str(parameter): True})
-    return params
+# These take ``**params``, but refuse weights unless metadata routing is on.
+_NEED_ROUTING = {
+    "ClassifierChain",
+    "FixedThresholdClassifier",
+    "GraphicalLassoCV",
+    "LarsCV",
+    "OneVsOneClassifier",
+    "OneVsRestClassifier",
+    "OrthogonalMatchingPursuitCV",
+    "OutputCodeClassifier",
+    "RFECV",
+    "SelfTrainingClassifier",
+    "TunedThresholdClassifierCV",
+}
+# These hand the weights to the models inside them, and fail if one of those refuses.
+_HAND_WEIGHTS_ON = {
+    "GridSearchCV",
+    "HalvingGridSearchCV",
+    "HalvingRandomSearchCV",
+    "MultiOutputClassifier",
+    "MultiOutputRegressor",
+    "RANSACRegressor",
+    "RFE",
+    "RandomizedSearchCV",
+    "RegressorChain",
+    "StackingClassifier",
+    "StackingRegressor",
+    "TransformedTargetRegressor",
+    "VotingClassifier",
+    "VotingRegressor",
+}
+_MEMBER_PARAMETERS = ("estimator", "base_estimator", "regressor", "final_estimator")
 
 
 def is_classifier(estimator: Any) -> bool:
@@ -228,3 +190,32 @@ class Trainer:
         with config_context(enable_metadata_routing=routed):
             model.fit(X, y, **params)
         return model
+
+
+def takes_weights(model: Any) -> bool:
+    """Tell whether ``fit(X, y, sample_weight=...)`` works while metadata routing is off."""
+    bases = {cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("sklearn.")}
+    if bases & _HAND_WEIGHTS_ON and not bases & _NEED_ROUTING:  # RFECV is also an RFE
+        return all(takes_weights(member) for member in _members(model))
+    parameters = signature(model.fit).parameters
+    if "sample_weight" in parameters:
+        return True
+    if bases & _NEED_ROUTING or is_pipeline(model):
+        return False
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+
+
+def declines_weights(model: Any) -> bool:
+    """Tell whether ``set_fit_request`` has turned the weights down, here or in a member."""
+    routing = get_routing_for_object(model)
+    if isinstance(routing, MetadataRequest):
+        return routing.fit.requests.get("sample_weight") not in (None, True, "sample_weight")
+    return any(declines_weights(member) for member in _members(model))
+
+
+def _members(model: Any) -> list[Any]:
+    if is_pipeline(model):
+        return [model.steps[-1][1]]
+    members = [getattr(model, name, None) for name in _MEMBER_PARAMETERS]
+    members += [member for _, member in getattr(model, "estimators", ())]
+    return [member for member in members if hasattr(member, "fit")]

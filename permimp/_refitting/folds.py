@@ -11,7 +11,8 @@ from sklearn.utils.metadata_routing import get_routing_for_object
 
 from permimp._data import Dataset, as_array, check_length, factorize
 from permimp._models.model import Model
-from permimp._refitting.fitting import is_classifier, query_parameter
+from permimp._models.rankers import query_parameter
+from permimp._refitting.fitting import is_classifier
 from permimp._utils.arrays import Array
 from permimp._utils.checks import is_integer
 from permimp._utils.seeds import draw_seed

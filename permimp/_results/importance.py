@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from permimp._data.dataset import split_by_label
 from permimp._inference.intervals import (
     correct,
     interval,
@@ -15,7 +16,6 @@ from permimp._inference.intervals import (
     t_p_values,
 )
 from permimp._inference.standard_errors import difference_error
-from permimp._results.labels import split_by_label
 from permimp._results.pickling import from_stored, to_stored
 from permimp._results.records import Errors, Meaning, RowDetails
 from permimp._results.views import Displayed

@@ -17,7 +17,7 @@ from permimp._models.wrappers import (
     score_owner,
     unwrap,
 )
-from permimp._scoring.metrics.survival import concordance_index
+from permimp._scoring.metrics.ranking import concordance_index
 from permimp._scoring.scorers import Scorer, accepts, as_scorer, groups_parameter
 from permimp._utils.arrays import Array
 from permimp._utils.errors import listing

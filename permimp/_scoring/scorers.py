@@ -15,8 +15,8 @@ from sklearn.metrics import get_scorer, get_scorer_names, make_scorer
 from permimp._data import Dataset
 from permimp._models.model import Model
 from permimp._models.wrappers import kind_of
+from permimp._scoring.metrics import MetricFacts, facts_of
 from permimp._scoring.metrics.queries import mean_ndcg
-from permimp._scoring.metrics.table import MetricFacts, facts_of
 from permimp._utils.arrays import Array
 from permimp._utils.errors import listing
 

@@ -13,7 +13,7 @@ from sklearn.preprocessing import FunctionTransformer
 
 from permimp import oob_importance, shapley_values
 from permimp._data import as_table
-from permimp._engine.out_of_bag import _category_p_values
+from permimp._methods.oob import _category_p_values
 
 pytestmark = pytest.mark.skipif(
     "categorical_features" not in tree.DecisionTreeRegressor().get_params(),

@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 
 from permimp import permutation_importance
 from permimp._scoring.metrics.metric import Target
-from permimp._scoring.metrics.survival import Concordance
+from permimp._scoring.metrics.ranking import Concordance
 
 OPTIONS = {"n_repeats": 2, "random_state": 0}
 

@@ -9,10 +9,16 @@ import numpy as np
 from permimp._data import Dataset, Groups, Table, as_table, resolve_groups
 from permimp._data.column_values import shown_values
 from permimp._data.groups import check_disjoint
-from permimp._engine.outputs import Observation, Outcome, observe
 from permimp._engine.reporting import notes_of
+from permimp._methods.outputs import (
+    RAW_SCORE_FIRST,
+    RESPONSE_METHODS,
+    Observation,
+    Outcome,
+    find_method,
+    observe,
+)
 from permimp._models.model import Model, as_model
-from permimp._models.responses import RAW_SCORE_FIRST, RESPONSE_METHODS, find_method
 from permimp._results.attribution import Attribution
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice, check_size
