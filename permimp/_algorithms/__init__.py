@@ -18,8 +18,8 @@ from permimp._utils.errors import Declined
 __all__ = ["ALGORITHMS", "Algorithm", "OutputRequest", "calling_the_model", "choose"]
 
 _FAMILIES: dict[str, Choose] = {
-    "trees": tree_algorithm,
     "linear": linear,
+    "trees": tree_algorithm,
     "kernel": kernel,
     "neighbors": Neighbors,
 }

@@ -140,8 +140,11 @@ def _widest_array(model: Model) -> int:
     """
     sizes = [len(model.classes) if model.classes is not None else 1]
     for step in flatten(model.core):
-        fitted = getattr(unwrap(step), "__dict__", {}).values()
-        sizes += [max(a.shape) for a in list(fitted) if isinstance(a, np.ndarray) and a.ndim == 2]
+        fitted = dict(getattr(unwrap(step), "__dict__", {}))
+        sizes += [
+            max(a.shape) for a in fitted.values() if isinstance(a, np.ndarray) and a.ndim == 2
+        ]
+        sizes.append(fitted.get("n_features_in_") or 1)
     return max(sizes)
 
 
@@ -200,18 +203,19 @@ class Algorithm(ABC):
         """Return the outputs of some rows without a shuffle."""
         return {method: outputs[rows] for method, outputs in self.unshuffled.items()}
 
-    def with_extra_donors(self, extra: Table) -> "Algorithm":
-        """Return a copy in whose ``blocks`` the donor ``n_rows + i`` is row i of ``extra``.
+    def with_extra_donors(self, rows: Array, extra: Table) -> "Algorithm":
+        """Return a copy whose table has only these ``rows``, and below them those of ``extra``.
 
         ``extra`` has the columns and the container of the table. Its rows only give values. They
         are never predicted themselves, so this must cost far less than predicting them.
         """
         raise Declined(f'"{self.name}" takes no donors from outside the table')
 
-    def _copy_with_rows(self, extra: Table) -> Self:
-        """Return a shallow copy whose request has the ``extra`` rows below those of the table."""
+    def _copy_with_rows(self, rows: Array, extra: Table) -> Self:
+        """Start ``with_extra_donors``. A subclass adds what else it holds for each row."""
         extended = copy(self)
-        extended.request = replace(self.request, table=self.request.table.append(extra))
+        extended.request = replace(self.request, table=self.request.table.take(rows).append(extra))
+        extended.unshuffled = {method: outputs[rows] for method, outputs in self.unshuffled.items()}
         return extended
 
     def donor_codes(self, columns: Array) -> Array:

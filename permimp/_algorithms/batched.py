@@ -87,8 +87,8 @@ class Batched(Algorithm):
         self._is_large = table.n_rows * table.row_bytes > _LARGE_TABLE
         self._codes = GroupCodes(table)
 
-    def with_extra_donors(self, extra: Table) -> "Batched":
-        return Batched(self._brute.with_extra_donors(extra))
+    def with_extra_donors(self, rows: Array, extra: Table) -> "Batched":
+        return Batched(self._brute.with_extra_donors(rows, extra))
 
     def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         repetitive = np.array([self._is_repetitive(group, donors.shape[1]) for group in groups])

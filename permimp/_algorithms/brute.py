@@ -43,8 +43,8 @@ class Brute(Algorithm):
         if self.mismatch:
             raise Declined(_REASONS[self.mismatch])
 
-    def with_extra_donors(self, extra: Table) -> Self:
-        return self._copy_with_rows(extra)
+    def with_extra_donors(self, rows: Array, extra: Table) -> Self:
+        return self._copy_with_rows(rows, extra)
 
     def baseline(self, rows: Array) -> Outputs:
         outputs = self._trials([np.arange(0)], rows, rows[None, None])
@@ -58,7 +58,7 @@ class Brute(Algorithm):
 
     def is_unchanged(self, method: str, columns: Array, rows: Array, donors: Array) -> bool:
         """Tell whether one shuffle leaves the outputs as they are, to the last bit."""
-        whole = len(rows) == len(self.unshuffled[method])
+        whole = len(rows) == self.request.table.n_rows
         before = (self.unshuffled if whole else self.baseline(rows))[method]
         after = self._trials([columns], rows, donors[None, None])[method][0, 0]
         return np.array_equal(before, after)

@@ -306,10 +306,11 @@ class Composite(CheckedAlgorithm):
         inside = sum(donor_bytes(member.algorithm) for member in self._members)
         return self.request.table.row_bytes + inside
 
-    def with_extra_donors(self, extra: Table) -> Self:
-        extended = self._copy_with_rows(extra)
+    def with_extra_donors(self, rows: Array, extra: Table) -> Self:
+        extended = self._copy_with_rows(rows, extra)
+        extended._is_unsure = self._is_unsure[rows]
         extended._members = [
-            replace(member, algorithm=member.algorithm.with_extra_donors(inputs))
+            replace(member, algorithm=member.algorithm.with_extra_donors(rows, inputs))
             for member, inputs in zip(self._members, self._member_tables(extra), strict=True)
         ]
         return extended

@@ -12,22 +12,22 @@ Link: TypeAlias = Callable[[Array], Array]
 
 
 @dataclass(frozen=True)
-class Head:
-    """``links`` give each method's output from the raw sums.
+class Links:
+    """``by_method`` gives each method's output from the raw sums.
 
-    A label changes in a jump. For such a method, ``margins`` tell how far the sums are from one.
+    A label changes in a jump. For such a method, ``to_boundary`` gives the distance to the next.
     """
 
-    links: dict[str, Link]
-    margins: dict[str, Link] = field(default_factory=dict)
+    by_method: dict[str, Link]
+    to_boundary: dict[str, Link] = field(default_factory=dict)
 
-    def on(self, before: Link) -> "Head":
-        """Return the head that applies ``before`` first."""
+    def on(self, before: Link) -> "Links":
+        """Return the links that apply ``before`` first."""
 
         def chain(functions: dict[str, Link]) -> dict[str, Link]:
             return {name: _compose(function, before) for name, function in functions.items()}
 
-        return Head(chain(self.links), chain(self.margins))
+        return Links(chain(self.by_method), chain(self.to_boundary))
 
 
 def _compose(outer: Link, inner: Link) -> Link:
@@ -84,20 +84,20 @@ def lead(raw: Array) -> Array:
     return first - second
 
 
-def regression_head(link: Link = identity) -> Head:
-    return Head({"predict": link})
+def for_regression(link: Link = identity) -> Links:
+    return Links({"predict": link})
 
 
-def classification_head(classes: Any, probabilities: Link | None = logistic) -> Head:
+def for_classification(classes: Any, probabilities: Link | None = logistic) -> Links:
     """For raw sums that are a decision function."""
     labels = np.asarray(classes)
-    links: dict[str, Link] = {
+    by_method: dict[str, Link] = {
         "predict": lambda raw: labels.take(winner(raw)),
         "decision_function": identity,
     }
     if probabilities:
-        links["predict_proba"] = probabilities
-    return Head(links, margins={"predict": lead})
+        by_method["predict_proba"] = probabilities
+    return Links(by_method, to_boundary={"predict": lead})
 
 
 def with_both_classes(link: Link) -> Link:

@@ -7,7 +7,6 @@ The results become extra donors, from which the last model's algorithm takes a a
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from copy import copy
 from dataclasses import replace
 from typing import Self
 
@@ -20,9 +19,8 @@ from permimp._data.comparing import same_values
 from permimp._data.probe import without_index
 from permimp._models.composites import cut_forwarder
 from permimp._models.model import Model
-from permimp._models.pipelines.cut import CONSTANT, PipelineCut, checked_cut
+from permimp._models.pipelines.cut import CONSTANT, PipelineCut, checked_cut, count_steps_to_trace
 from permimp._models.pipelines.experiments import rows_to_trace, trace_by_experiment
-from permimp._models.pipelines.tracing import count_steps_to_trace
 from permimp._models.wrappers import chain, flatten, is_pipeline
 from permimp._utils.arrays import LANES, Array, slices
 from permimp._utils.errors import Declined
@@ -119,11 +117,11 @@ class Piped(Algorithm):
     def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         return self.inner.blocks(self._mapped(groups), rows, donors)
 
-    def with_extra_donors(self, extra: Table) -> Self:
+    def with_extra_donors(self, rows: Array, extra: Table) -> Self:
         transformed = as_table(self._cut.transform(extra.rows()))
         self._check_constants(transformed)
-        extended = copy(self)
-        extended.inner = self.inner.with_extra_donors(transformed)
+        extended = self._copy_with_rows(rows, extra)
+        extended.inner = self.inner.with_extra_donors(rows, transformed)
         return extended
 
     def _check_constants(self, transformed: Table) -> None:
@@ -156,13 +154,7 @@ class Piped(Algorithm):
 class PartlyMixed(Piped):
     def __init__(self, request: OutputRequest, cut: PipelineCut, choose: Choose) -> None:
         super().__init__(request, cut, choose)
-        self._without_extra_donors = self.inner
         self.hints = replace(self.hints, rounds_by_batch=True, cheap_pairs=False, additive=None)
-
-    def with_extra_donors(self, extra: Table) -> Self:
-        extended = super().with_extra_donors(extra)
-        extended.request = replace(self.request, table=self.request.table.append(extra))
-        return extended
 
     def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         needs_steps = np.array([self._cut.needs_steps(columns) for columns in groups], dtype=bool)
@@ -202,11 +194,11 @@ class PartlyMixed(Piped):
         try:
             with MODEL_LOCK:
                 extra = as_table(self._cut.transform(shuffled))
-                inner = self._without_extra_donors.with_extra_donors(extra)
+                inner = self.inner.with_extra_donors(rows, extra)
         except Declined:
             return iter([self._ask_model(moves, shape)])
-        extra_donors = self._cut.table.n_rows + np.arange(extra.n_rows).reshape(shape)
-        return inner.blocks(self._mapped(groups), rows, extra_donors)
+        extra_donors = len(rows) + np.arange(extra.n_rows).reshape(shape)
+        return inner.blocks(self._mapped(groups), np.arange(len(rows)), extra_donors)
 
     def _ask_model(self, moves: list[Move], shape: tuple[int, int, int]) -> Block:
         with MODEL_LOCK:

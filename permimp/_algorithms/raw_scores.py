@@ -3,14 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
 
 from permimp._algorithms.base import Block, Hints, assemble
 from permimp._algorithms.checked import MOST_DISORDER, CheckedAlgorithm
-from permimp._algorithms.links import Head, identity
+from permimp._algorithms.links import Links, identity
 from permimp._data import Table
 from permimp._data.probe import Probe, batches_of, probes
 from permimp._utils.arrays import Array, Outputs, slices
@@ -31,7 +31,7 @@ _MODEL_SHARE = 2  # of the budget, for our copy of the model's parameters
 
 RAW = "raw"
 
-_SUMS_AT_ONCE = 2**16  # that go through the head, so that the work stays in the cache
+_SUMS_AT_ONCE = 2**16  # that go through the links, so that the work stays in the cache
 _FLOAT32_ROUNDING = 1e-8  # a model that rounds by more than this share computes in float32
 _GRID_BITS = 38  # of a sum's 53, which are kept when it is snapped to the grid
 _NOISE_IN_GRID = 2.0**-10  # sums that are closer than this share of a step differ only by rounding
@@ -96,21 +96,22 @@ def rounding_of(*arrays: Any) -> float:
 
 
 @dataclass(frozen=True)
-class OutputLink:
+class _Finisher:
     """Turns sums into a method's outputs, with the shape and dtype that the model gives."""
 
-    head: Head
+    output_links: Links
     examples: Outputs  # for each method, an array of no rows
     grid: float  # the step to which the sums are rounded, or 0
 
     def __call__(self, method: str, raw: Array) -> Array:
         example = self.examples[method]
-        if method not in self.head.margins:
+        if method not in self.output_links.to_boundary:
             if self.grid:
                 raw = np.rint(raw / self.grid) * self.grid
             if example.dtype == np.float32:  # so that probabilities reach 0 and 1 where its own do
                 raw = raw.astype(np.float32)
-        outputs = self.head.links[method](raw).reshape(raw.shape[:-1] + example.shape[1:])
+        outputs = self.output_links.by_method[method](raw)
+        outputs = outputs.reshape(raw.shape[:-1] + example.shape[1:])
         return outputs.astype(example.dtype, copy=False) if example.dtype.kind == "f" else outputs
 
     def of_one_sum(self, method: str, sums: Array) -> Array:
@@ -119,21 +120,26 @@ class OutputLink:
 
 
 class RawScoreAlgorithm(CheckedAlgorithm):
-    """Computes raw sums itself and passes them through the model's head.
+    """Computes raw sums itself and passes them through the model's links.
 
     A subclass prepares its own state and then calls ``_adopt``, which checks it.
     """
 
     hints = Hints(in_threads=True, grain=2**23)
-    # A *gap* is an output that we cannot compute exactly enough, so the model is asked for it.
-    _has_gaps = False
+    # Some outputs cannot be computed exactly enough, so the model is asked for them.
+    _may_be_inexact = False
 
     @abstractmethod
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         """Yield blocks whose one output, ``RAW``, has a last axis for the raw sums."""
 
-    def _is_gap(self, raw: Array) -> Array:
+    def _is_inexact(self, raw: Array) -> Array:
         return np.isnan(raw[..., 0])
+
+    def _copy_with_rows(self, rows: Array, extra: Table) -> Self:
+        extended = super()._copy_with_rows(rows, extra)
+        extended._raw = self._raw[rows]
+        return extended
 
     def _usual_sums(self) -> Array:
         """Return the unshuffled sums without the huge ones, which would make the grid coarse."""
@@ -146,9 +152,9 @@ class RawScoreAlgorithm(CheckedAlgorithm):
         self, method: str, groups: Sequence[Array], coalitions: list[list[int]]
     ) -> Callable[..., Array] | None:
         """The values of the raw sums carry over to outputs that are affine in them."""
-        link = self._head.links[method]
+        link = self._links.by_method[method]
         shapley = self.shapley
-        if shapley is None or method in self._head.margins:
+        if shapley is None or method in self._links.to_boundary:
             return None
         raw = self._raw[:_AFFINE_ROWS]
         first, second = np.random.RandomState(0).randn(2, *raw.shape) * (1 + np.abs(raw))
@@ -167,7 +173,7 @@ class RawScoreAlgorithm(CheckedAlgorithm):
 
     def _adopt(
         self,
-        head: Head,
+        output_links: Links,
         raw: Array,
         boundary_tolerance: float,
         odd_rows: Sequence[int] = (),
@@ -186,14 +192,14 @@ class RawScoreAlgorithm(CheckedAlgorithm):
             sums are then rounded to a fine grid, so that rows that a shuffle makes equal tie too.
         """
         request = self.request
-        self._head = replace(head, links={"margin": identity} | head.links)
+        self._links = replace(output_links, by_method={"margin": identity} | output_links.by_method)
         for method in request.methods:
-            if method not in self._head.links:
+            if method not in self._links.by_method:
                 raise Declined(f"it does not know this model's {method}")
         self._raw = raw
         self._boundary_tolerance = boundary_tolerance
         self._grid = 0.0
-        if snap and head.margins:
+        if snap and output_links.to_boundary:
             self._choose_grid()
         sizes = np.nan_to_num(np.abs(raw).max(axis=1))
         is_float32 = bool(boundary_tolerance > _FLOAT32_ROUNDING * sizes.max())
@@ -209,18 +215,22 @@ class RawScoreAlgorithm(CheckedAlgorithm):
         request = self.request
         methods = list(request.methods)
         finest = request.model.finest_method()  # shows small faults that labels hide
-        if finest in self._head.links and finest not in methods:
+        if finest in self._links.by_method and finest not in methods:
             methods.append(finest)
         theirs = request.predict([move for probe in samples for move in probe.moves], methods)
         examples = {method: outputs[:0].copy() for method, outputs in theirs.items()}
-        self._link = OutputLink(self._head, examples, self._grid)
+        self._finish = _Finisher(self._links, examples, self._grid)
         raw = np.concatenate([self._raw_of(probe) for probe in samples])
         for method, outputs in theirs.items():
-            ours = np.array(self._link(method, raw))  # a copy, since the link may return ``raw``
+            ours = np.array(self._finish(method, raw))  # a copy, since the link may return ``raw``
             for _, mask in self._unsure(raw, [method]):
                 ours[mask] = outputs[mask]
             self._compare(method, ours, outputs, self.hints.is_float32)
-            if request.ranked and method in request.methods and method not in self._head.margins:
+            if (
+                request.ranked
+                and method in request.methods
+                and method not in self._links.to_boundary
+            ):
                 self._compare_order(ours, outputs, blurred)
 
     def _raw_of(self, probe: Probe) -> Array:
@@ -246,18 +256,20 @@ class RawScoreAlgorithm(CheckedAlgorithm):
     def _unsure(self, raw: Array, methods: Sequence[str] = ()) -> Iterator[tuple[str, Array]]:
         """Mark, for each method, the outputs that only the model can tell."""
         for method in methods or self.request.methods:
-            if method in self._head.margins and self._boundary_tolerance:
-                margins = self._head.margins[method](raw)
-                sure = margins >= self._boundary_tolerance + 2 * self._grid  # False for NaN
-                yield method, ~sure | self._is_gap(raw) if self._has_gaps else ~sure
-            elif self._has_gaps:
-                yield method, self._is_gap(raw)
+            if method in self._links.to_boundary and self._boundary_tolerance:
+                distances = self._links.to_boundary[method](raw)
+                sure = distances >= self._boundary_tolerance + 2 * self._grid  # False for NaN
+                yield method, ~sure | self._is_inexact(raw) if self._may_be_inexact else ~sure
+            elif self._may_be_inexact:
+                yield method, self._is_inexact(raw)
 
     def _outputs(self, raw: Array) -> Outputs:
-        outputs = {method: self._link(method, raw) for method in self.request.methods}
-        # A link may return the sums themselves, which filling the gaps must not overwrite.
+        outputs = {method: self._finish(method, raw) for method in self.request.methods}
+        # A link may return the sums themselves, which the model's answers must not overwrite.
         return {
-            method: values.copy() if self._has_gaps and np.may_share_memory(values, raw) else values
+            method: values.copy()
+            if self._may_be_inexact and np.may_share_memory(values, raw)
+            else values
             for method, values in outputs.items()
         }
 

@@ -1,4 +1,4 @@
-"""Comparing tables cell by cell, whatever they hold: numbers, labels or gaps."""
+"""Comparing tables cell by cell, whatever they hold: numbers, labels or missing values."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from permimp._data.table import Table
 from permimp._utils.arrays import Array
 from permimp._utils.rounding import TRANSFORMED_VALUES
 
-_GAP = -1.2345e300  # stands for NaN, which would differ from itself
+_MISSING = -1.2345e300  # stands for NaN, which would differ from itself
 _LARGEST_EXACT_INTEGER = 2**53  # in float64
 _SAMPLED_ROWS = 256
 
@@ -35,13 +35,13 @@ class Comparer:
             raise ValueError(f"expected {self._n_columns} columns, but got {table.n_columns}")
         if table.is_sparse:
             stored = sparse.csr_array(table.numeric(), dtype=float, copy=True)
-            stored.data[np.isnan(stored.data)] = _GAP
+            stored.data[np.isnan(stored.data)] = _MISSING
             return stored
         if len(self._label_columns):
             values = self._with_coded_labels(table)
         else:
             values = table.numeric().astype(float)
-        values[np.isnan(values)] = _GAP
+        values[np.isnan(values)] = _MISSING
         return values
 
     def _with_coded_labels(self, table: Table) -> Array:
@@ -61,12 +61,12 @@ class Comparer:
     def differences(self, first: Any, second: Any) -> Any:
         """Mark the cells that differ by more than rounding, in a dense or sparse matrix."""
         with np.errstate(invalid="ignore"):  # equal infinities give NaN, which is no difference
-            gaps = first - second
-        if not sparse.issparse(gaps):
-            return np.abs(gaps, out=gaps) > self._tolerances
-        gaps.data = np.abs(gaps.data) > self._tolerances[gaps.indices]
-        gaps.eliminate_zeros()
-        return gaps
+            change = first - second
+        if not sparse.issparse(change):
+            return np.abs(change, out=change) > self._tolerances
+        change.data = np.abs(change.data) > self._tolerances[change.indices]
+        change.eliminate_zeros()
+        return change
 
     def differing_columns(self, first: Any, second: Any) -> Array:
         """Mark the columns in which some cell differs."""
@@ -116,7 +116,7 @@ def _tolerances(numbers: Any) -> Array:
         n_stored = np.bincount(sample.indices, minlength=len(columns))
         columns = np.flatnonzero(2 * n_stored > sample.shape[0])
         sample = sample[:, columns].toarray()
-    sample = np.where(np.isfinite(sample) & (sample != _GAP), sample, 0)
+    sample = np.where(np.isfinite(sample) & (sample != _MISSING), sample, 0)
     medians = np.sort(sample, axis=0)[len(sample) // 2]
     spreads = np.sort(np.abs(sample - medians), axis=0)[len(sample) // 4]
     with np.errstate(over="ignore"):

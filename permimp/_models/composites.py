@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from permimp._data import Table, as_table
-from permimp._models.pipelines.affine import is_affine
-from permimp._models.pipelines.cut import CONSTANT, PipelineCut
+from permimp._models.pipelines.cut import CONSTANT, PipelineCut, is_affine
 from permimp._models.wrappers import RESPONSES, kind_of, wrapper_kind
 from permimp._utils.arrays import Array
 

@@ -96,7 +96,7 @@ def assert_reads(model, X, method="predict", extra=None, groups=GROUPS):
     assert_allclose(own[method], getattr(model, method)(X), atol=1e-12)
     rows = np.arange(table.n_rows)[::-1]
     if extra is not None:
-        trees = trees.with_extra_donors(as_table(extra))
+        trees = trees.with_extra_donors(np.arange(trees.request.table.n_rows), as_table(extra))
         table = table.append(as_table(extra))
     groups = [np.array(group) for group in groups]
     donors = np.random.RandomState(0).randint(table.n_rows, size=(len(groups), 5, len(rows)))

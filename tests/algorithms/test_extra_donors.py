@@ -38,11 +38,13 @@ def test_extra_rows_give_their_values(model, name, container):
     model.fit(X, X[:, 0] + X[:, 2] + rng.randn(60) > 3)
     methods = ["predict", Model(model).finest_method()]
     algorithm = choose(OutputRequest(Model(model), as_table(container(X)), methods), name)
-    extended = algorithm.with_extra_donors(as_table(container(extra)))
+    kept = rng.permutation(60)[:50]
+    extended = algorithm.with_extra_donors(kept, as_table(container(extra)))
+    X = X[kept]
 
     groups = [np.array([0]), np.array([1, 2])]
-    rows = np.arange(5, 60)
-    donors = rng.randint(150, size=(2, 3, 55))
+    rows = np.arange(5, 50)
+    donors = rng.randint(140, size=(2, 3, 45))
     found = assemble(extended.blocks(groups, rows, donors), donors.shape, extended.baseline(rows))
     for group, repeat in np.ndindex(2, 3):
         mixed = X[rows]

@@ -18,7 +18,7 @@ def assert_like_the_model(model, X, extra, method="predict"):
     table = as_table(X)
     algorithm = choose(OutputRequest(Model(model), table, [method]), "trees")
     algorithm.donor_codes(GROUPS[0])
-    longer = algorithm.with_extra_donors(as_table(extra))
+    longer = algorithm.with_extra_donors(np.arange(algorithm.request.table.n_rows), as_table(extra))
     joined = table.append(as_table(extra))
     rows = np.arange(table.n_rows)
     for n_repeats in (1, 5):

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 from sklearn import config_context, ensemble
 from sklearn.tree import DecisionTreeRegressor
 
-from permimp._algorithms.links import regression_head
+from permimp._algorithms.links import for_regression
 from permimp._algorithms.trees import READERS
 from permimp._algorithms.trees.compiled import Walker
 from permimp._algorithms.trees.format import LEAF, SMALL_TREE, Ensemble, link, pack_values
@@ -148,7 +148,7 @@ def test_the_plan_of_the_tree_that_the_docstrings_explain():
         missing_left=np.zeros(7, dtype=bool),
         leaf=np.array([[1.0], [4], [5], [6]]),
         base=np.zeros(1),
-        head=regression_head(),
+        output_links=for_regression(),
     )
     owner = np.array([0, 1], dtype=np.uint32)
     plan = make_plan(pack_values(link(tree), tree.values), owner, n_groups=2)

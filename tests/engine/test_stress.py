@@ -12,7 +12,7 @@ from sklearn.linear_model import Ridge
 
 import permimp
 from permimp import permutation_importance
-from permimp._scoring.tallies.repeats import RowTally
+from permimp._scoring.tallies.scores import RowTally
 from permimp._utils.workers import Workers, stop_if_cancelled
 
 X, y = make_data()

@@ -49,7 +49,7 @@ def _read_ridge(model: Any) -> Machine:
         gamma=1 / vectors.shape[1] if model.gamma is None else model.gamma,
         duals=model.dual_coef_.reshape(len(vectors), -1),
         intercept=np.zeros(1),
-        head=links.regression_head(),
+        output_links=links.for_regression(),
     )
 
 
@@ -57,20 +57,20 @@ def _read_svm(request: OutputRequest, kind: str) -> Machine:
     model = request.model.core
     duals = dense(model.dual_coef_).T
     if kind in _REGRESSORS:
-        head = links.regression_head()
+        output_links = links.for_regression()
     elif len(model.classes_) == 2:
-        head = links.classification_head(model.classes_, probabilities=None)
+        output_links = links.for_classification(model.classes_, probabilities=None)
     else:
         if len(model.classes_) > _MOST_CLASSES and not request.insisted:
             raise Declined(f"with over {_MOST_CLASSES} classes, the model itself is faster")
         duals = _duals_of_pairs(model, duals)
-        head = _one_against_one(model)
+        output_links = _one_against_one(model)
     return Machine(
         vectors=dense(model.support_vectors_),
         gamma=model._gamma,  # what "scale" or "auto" came to
         duals=duals,
         intercept=model.intercept_,
-        head=head,
+        output_links=output_links,
     )
 
 
@@ -94,7 +94,7 @@ def _as_network(model: Any, machine: Machine) -> Network:
         weights=weights,
         bias=bias,
         rest=rest,
-        head=machine.head,
+        output_links=machine.output_links,
         rounding=rounding_of(machine.vectors),
         widest=max(weights.shape[1], machine.duals.shape[1]),
     )
@@ -121,7 +121,7 @@ def _duals_of_pairs(model: Any, duals: Array) -> Array:
     return by_pair
 
 
-def _one_against_one(model: Any) -> links.Head:
+def _one_against_one(model: Any) -> links.Links:
     """Each pair of classes has a sum, which votes for the first of them if it is above 0."""
     n_classes = len(model.classes_)
     pairs = np.array(list(combinations(range(n_classes), 2)))
@@ -140,18 +140,18 @@ def _one_against_one(model: Any) -> links.Head:
         scores = decision(raw) if model.break_ties else votes(raw)
         return model.classes_[scores.argmax(axis=-1)]
 
-    def margin(raw: Array) -> Array:
+    def to_boundary(raw: Array) -> Array:
         nearest = np.abs(raw).min(axis=-1)
         return np.minimum(nearest, links.lead(decision(raw))) if model.break_ties else nearest
 
     if model.decision_function_shape == "ovo":
-        return links.Head(
-            links={"predict": predict, "decision_function": links.identity},
-            margins={"predict": margin},
+        return links.Links(
+            by_method={"predict": predict, "decision_function": links.identity},
+            to_boundary={"predict": to_boundary},
         )
     if model.decision_function_shape == "ovr":
-        return links.Head(
-            links={"predict": predict, "decision_function": decision},
-            margins={"predict": margin, "decision_function": margin},
+        return links.Links(
+            by_method={"predict": predict, "decision_function": decision},
+            to_boundary={"predict": to_boundary, "decision_function": to_boundary},
         )
     raise Declined(f"it does not know decision_function_shape={model.decision_function_shape!r}")

@@ -46,7 +46,7 @@ class Neighbors(RawScoreAlgorithm):
 
     name = "neighbors"
     hints = Hints(by_rows=True, in_threads=True, grain=2**17, compiled=True)
-    _has_gaps = True
+    _may_be_inexact = True
 
     def __init__(self, request: OutputRequest) -> None:
         model = request.model.core
@@ -60,7 +60,7 @@ class Neighbors(RawScoreAlgorithm):
             raise Declined(problem)
 
         X = dense(finite_numbers(request.table))
-        stored, self._targets, head = _read_training_rows(request)
+        stored, self._targets, output_links = _read_training_rows(request)
         self._X = np.array(X, dtype=float, order="C")
         self._stored = np.array(stored.T, dtype=float, order="C")
         self._rounding = rounding_of(X, stored)
@@ -70,17 +70,17 @@ class Neighbors(RawScoreAlgorithm):
 
         rows = np.arange(len(X))
         raw = self._search([np.arange(0)], rows, rows[None, None])[0, 0]
-        if self._is_gap(raw).mean() > _MOST_TIES and not request.insisted:
+        if self._is_inexact(raw).mean() > _MOST_TIES and not request.insisted:
             raise Declined("in many rows, only the model can break a tie between neighbours")
         tolerance = 0.0  # equal votes are counted exactly
         if self._by_distance:
             tolerance = max(_LEAST_VOTE_TOLERANCE, _WEIGHT_ERROR * self._rounding)
-        self._adopt(head, raw, tolerance)
+        self._adopt(output_links, raw, tolerance)
         self.hints = replace(self.hints, same_in_any_batch=not self._by_distance)
 
-    def with_extra_donors(self, extra: Table) -> Self:
-        extended = self._copy_with_rows(extra)
-        extended._X = np.concatenate([self._X, dense(finite_numbers(extra))], dtype=float)
+    def with_extra_donors(self, rows: Array, extra: Table) -> Self:
+        extended = self._copy_with_rows(rows, extra)
+        extended._X = np.concatenate([self._X[rows], dense(finite_numbers(extra))], dtype=float)
         extended._X = np.ascontiguousarray(extended._X)
         return extended
 
@@ -151,8 +151,8 @@ def _check_gain(request: OutputRequest) -> None:
         raise Declined("the job is too small to wait for the compiler")
 
 
-def _read_training_rows(request: OutputRequest) -> tuple[Array, Array, links.Head]:
-    """Return the training rows, their targets and the head. A class is a column of 0 and 1."""
+def _read_training_rows(request: OutputRequest) -> tuple[Array, Array, links.Links]:
+    """Return the training rows, their targets and the links. A class is a column of 0 and 1."""
     model = request.model.core
     stored = dense(model._fit_X)
     is_classifier = hasattr(model, "classes_")
@@ -161,11 +161,11 @@ def _read_training_rows(request: OutputRequest) -> tuple[Array, Array, links.Hea
     check_room_for_model(stored.size + len(stored) * n_targets)
     if not is_classifier:
         targets = np.array(model._y, dtype=float, order="C").reshape(len(stored), -1)
-        return stored, targets, links.regression_head()
+        return stored, targets, links.for_regression()
     targets = np.zeros((len(stored), n_targets))
     targets[np.arange(len(stored)), model._y] = 1
     by_name: dict[str, links.Link] = {
         "predict": lambda shares: model.classes_.take(shares.argmax(axis=-1)),
         "predict_proba": links.identity,
     }
-    return stored, targets, links.Head(by_name, margins={"predict": links.lead})
+    return stored, targets, links.Links(by_name, to_boundary={"predict": links.lead})

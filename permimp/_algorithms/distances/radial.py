@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from permimp._algorithms.base import Block, Hints, OutputRequest, donors_of, tiles
-from permimp._algorithms.links import Head
+from permimp._algorithms.links import Links
 from permimp._algorithms.raw_scores import (
     LONG_SUM_ERROR,
     RAW,
@@ -40,7 +40,7 @@ class Machine:
     gamma: float
     duals: Array  # vectors × sums
     intercept: Array
-    head: Head
+    output_links: Links
 
 
 class Radial(RawScoreAlgorithm):
@@ -67,7 +67,7 @@ class Radial(RawScoreAlgorithm):
             for part in self._vector_parts(len(left)):
                 raw[span] += np.exp(left @ _right_factor(self._vectors[part])) @ self._duals[part]
         tolerance = LONG_SUM_ERROR * rounding_of(machine.vectors) * max(1, np.abs(raw).max())
-        self._adopt(machine.head, raw, tolerance, snap=True)
+        self._adopt(machine.output_links, raw, tolerance, snap=True)
 
     def _points(self, table: Table) -> Array:
         """Centre and scale the rows like the vectors.
@@ -80,9 +80,9 @@ class Radial(RawScoreAlgorithm):
         high = self._vectors.max(axis=0) + _OUT_OF_REACH
         return points.clip(low, high, out=points)
 
-    def with_extra_donors(self, extra: Table) -> Self:
-        extended = self._copy_with_rows(extra)
-        extended._X = np.concatenate([self._X, self._points(extra)])
+    def with_extra_donors(self, rows: Array, extra: Table) -> Self:
+        extended = self._copy_with_rows(rows, extra)
+        extended._X = np.concatenate([self._X[rows], self._points(extra)])
         return extended
 
     def _vector_parts(self, n_rows: int) -> Iterator[slice]:

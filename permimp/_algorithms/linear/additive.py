@@ -48,7 +48,7 @@ class Linear(RawScoreAlgorithm):
         *,
         weights: Array,
         raw: Array,
-        head: links.Head,
+        output_links: links.Links,
         rounding: float,
     ) -> None:
         super().__init__(request)
@@ -60,12 +60,12 @@ class Linear(RawScoreAlgorithm):
         self._huge_size = self._usual_size * (_FLOAT32_HUGE_RATIO if coarse else HUGE_RATIO)
         sizes = np.abs(raw).max(axis=1)
         is_huge = sizes > self._huge_size
-        self._has_gaps = bool(is_huge.any())
+        self._may_be_inexact = bool(is_huge.any())
         tolerance = 0.0
-        if head.margins:
+        if output_links.to_boundary:
             size = self._largest_sum(~is_huge) + min(sizes.max(), self._huge_size)
             tolerance = _SUM_ERROR * rounding * size
-        self._adopt(head, raw, tolerance, snap=True)
+        self._adopt(output_links, raw, tolerance, snap=True)
         self.hints = replace(self.hints, additive=self._as_one_sum())
 
     def _largest_sum(self, rows: Array) -> float:
@@ -74,27 +74,27 @@ class Linear(RawScoreAlgorithm):
 
     def _as_one_sum(self) -> Additive | None:
         """Describe a model with one sum, which some tallies can score from its terms alone."""
-        plain = self._head.links["predict"] is links.identity
+        plain = self._links.by_method["predict"] is links.identity
         # Taking out a huge term loses digits. That is harmless only if the outputs are the sums
         # themselves, because the loss is then huge too.
-        if self._raw.shape[1] > 1 or (self._has_gaps and not plain):
+        if self._raw.shape[1] > 1 or (self._may_be_inexact and not plain):
             return None
         # The step lies just above 0, so that rounding cannot lift a 0 over it.
-        step = min(self._boundary_tolerance, _LARGEST_STEP) if self._head.margins else None
-        return Additive(sums=self._raw[:, 0], link=self._link.of_one_sum, plain=plain, step=step)
+        step = min(self._boundary_tolerance, _LARGEST_STEP) if self._links.to_boundary else None
+        return Additive(sums=self._raw[:, 0], link=self._finish.of_one_sum, plain=plain, step=step)
 
-    def _is_gap(self, raw: Array) -> Array:
+    def _is_inexact(self, raw: Array) -> Array:
         """Also mark the rows whose sums are huge for every class.
 
         Their probabilities come from small differences, which the model's own rounding decides.
         Naive Bayes has such rows where a flag is set that was constant in training.
         """
         if raw.shape[-1] == 1:
-            return super()._is_gap(raw)
+            return super()._is_inexact(raw)
         return ~(np.abs(raw).min(axis=-1) <= self._huge_size)  # True for NaN
 
     def _usual_sums(self) -> Array:
-        if not self._has_gaps:
+        if not self._may_be_inexact:
             return self._raw
         least = np.abs(self._raw).min(axis=1, keepdims=True)
         return least[least[:, 0] <= self._huge_size]
@@ -103,14 +103,14 @@ class Linear(RawScoreAlgorithm):
         """Return the numbers from which the terms are computed."""
         return finite_numbers(table)
 
-    def with_extra_donors(self, extra: Table) -> Self:
-        extended = self._copy_with_rows(extra)
+    def with_extra_donors(self, rows: Array, extra: Table) -> Self:
+        extended = self._copy_with_rows(rows, extra)
         X = self._numbers(extended.request.table)
         extended._X = X.tocsc() if sparse.issparse(X) else X
         if self._raw.shape[1] > 1:  # the new values may be huge
-            extended._has_gaps = True
-        if self._head.margins:
-            is_extra = np.arange(X.shape[0]) >= len(self._raw)
+            extended._may_be_inexact = True
+        if self._links.to_boundary:
+            is_extra = np.arange(X.shape[0]) >= len(rows)
             size = extended._largest_sum(is_extra)
             extended._boundary_tolerance += _SUM_ERROR * self._rounding * size
         return extended
@@ -167,12 +167,12 @@ class Linear(RawScoreAlgorithm):
                     positions = np.arange(chunk.start, chunk.stop)[part]
                     drawn = donors_of(donors[:, repeats, span], positions)
                     raw, changed = shuffle(terms[:, part], base, own[span], drawn)
-                    if self._has_gaps:
+                    if self._may_be_inexact:
                         self._erase_inexact(raw, terms[:, part].take(own[span], axis=2))
                     yield Block(positions, repeats, span, {RAW: np.moveaxis(raw, 0, -1)}, changed)
 
     def _are_rare(self, terms: Array) -> bool:
-        if self._has_gaps or not sparse.issparse(self._X):
+        if self._may_be_inexact or not sparse.issparse(self._X):
             return False
         return np.count_nonzero(terms[0]) < _RARE * terms[0].size
 
@@ -188,7 +188,13 @@ class ColumnTerms(Linear):
     """For terms that are any function of their column. ``raw`` is their sum plus ``bias``."""
 
     def __init__(
-        self, request: OutputRequest, X: Array, *, bias: Array, head: links.Head, rounding: float
+        self,
+        request: OutputRequest,
+        X: Array,
+        *,
+        bias: Array,
+        output_links: links.Links,
+        rounding: float,
     ) -> None:
         self._n_sums = len(bias)
         raw = self._terms(X, [np.arange(X.shape[1])])[:, 0].T + bias
@@ -196,7 +202,12 @@ class ColumnTerms(Linear):
         # needed to bound them. But each has been rounded a few times itself.
         weights = np.zeros((X.shape[1], 1))
         super().__init__(
-            request, X, weights=weights, raw=raw, head=head, rounding=_SUM_ERROR * rounding
+            request,
+            X,
+            weights=weights,
+            raw=raw,
+            output_links=output_links,
+            rounding=_SUM_ERROR * rounding,
         )
 
     def _as_one_sum(self) -> None:

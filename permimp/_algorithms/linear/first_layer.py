@@ -42,7 +42,7 @@ class Network:
     weights: Array
     bias: Array
     rest: Callable[[Array], Array]  # may overwrite its argument
-    head: links.Head
+    output_links: links.Links
     rounding: float  # the model's relative error
     widest: int  # the units of its largest layer
 
@@ -75,12 +75,13 @@ class Layer(RawScoreAlgorithm):
         raw = np.concatenate(sums)
         self._huge_size = HUGE_RATIO * scale_of(sizes)
         self._is_huge = sizes > self._huge_size
-        self._has_gaps = bool(self._is_huge.any())
+        self._may_be_inexact = bool(self._is_huge.any())
         size = np.abs(raw[~self._is_huge]).max(initial=1)
-        self._adopt(network.head, raw, LONG_SUM_ERROR * network.rounding * size, snap=True)
+        self._adopt(network.output_links, raw, LONG_SUM_ERROR * network.rounding * size, snap=True)
 
-    def with_extra_donors(self, extra: Table) -> Self:
-        extended = self._copy_with_rows(extra)
+    def with_extra_donors(self, rows: Array, extra: Table) -> Self:
+        extended = self._copy_with_rows(rows, extra)
+        extended._is_huge = self._is_huge[rows]
         extended._X = dense(finite_numbers(extended.request.table))
         return extended
 
@@ -125,7 +126,7 @@ class Layer(RawScoreAlgorithm):
                 change = values[drawn[:, span]] - own_values
                 changed = change.any(axis=2)
                 sums[:, span][changed] = self._corrected(own_hidden, change, changed, weights)
-                if self._has_gaps:  # taking out a huge term leaves too few digits of the others
+                if self._may_be_inexact:  # taking out a huge term leaves too few digits
                     sizes = np.abs(own_values @ weights).max(axis=1)
                     inexact = self._is_huge[rows[span]] & (sizes > self._huge_size / 2)
                     sums[:, span][changed & inexact] = np.nan
@@ -168,21 +169,21 @@ def read_perceptron(request: OutputRequest) -> Layer:
         weights=model.coefs_[0].astype(float, copy=False),
         bias=model.intercepts_[0],
         rest=rest,
-        head=_perceptron_head(request),
+        output_links=_perceptron_links(request),
         rounding=rounding_of(model.coefs_[0]),
         widest=max(map(len, model.intercepts_)),
     )
     return Layer(request, "linear", network)
 
 
-def _perceptron_head(request: OutputRequest) -> links.Head:
+def _perceptron_links(request: OutputRequest) -> links.Links:
     model = request.model.core
     last = model.out_activation_
     if not hasattr(model, "classes_"):
         if last in _REGRESSION_LINKS:
-            return links.regression_head(_REGRESSION_LINKS[last])
+            return links.for_regression(_REGRESSION_LINKS[last])
     elif last == "softmax" or (last == "logistic" and model.n_outputs_ == 1):
-        return links.classification_head(model.classes_)
+        return links.for_classification(model.classes_)
     elif last == "logistic":
         raise Declined("it does not know multi-label perceptrons")
     raise Declined(f"it does not know the output activation {last!r}")

@@ -18,7 +18,7 @@ from permimp._algorithms.raw_scores import (
     weighted_sums,
 )
 from permimp._data import Table, as_table
-from permimp._models.pipelines.affine import weights_before
+from permimp._models.pipelines.cut import weights_before
 from permimp._models.wrappers import flatten, prediction_kind, unwrap
 from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined
@@ -37,15 +37,15 @@ _CLASSIFIERS_WITHOUT_PROBABILITIES = """
 
 
 class _Formula(NamedTuple):
-    """The model's outputs are ``head(X @ coef.T + intercept)``."""
+    """The model's outputs are ``output_links(X @ coef.T + intercept)``."""
 
     coef: Any
     intercept: Any
-    head: links.Head
+    output_links: links.Links
 
 
 def _regressor(model: Any, link: links.Link = links.identity) -> _Formula:
-    return _Formula(model.coef_, model.intercept_, links.regression_head(link))
+    return _Formula(model.coef_, model.intercept_, links.for_regression(link))
 
 
 def _log_regressor(model: Any) -> _Formula:
@@ -60,8 +60,8 @@ def _tweedie(model: Any) -> _Formula:
 
 
 def _classifier(model: Any, probabilities: links.Link | None = None) -> _Formula:
-    head = links.classification_head(model.classes_, probabilities)
-    return _Formula(model.coef_, model.intercept_, head)
+    output_links = links.for_classification(model.classes_, probabilities)
+    return _Formula(model.coef_, model.intercept_, output_links)
 
 
 def _discriminant(model: Any) -> _Formula:
@@ -79,17 +79,17 @@ def _gradient_descent(model: Any) -> _Formula:
 
 
 def _cox(model: Any) -> _Formula:
-    return _Formula(model.coef_, 0.0, links.regression_head())
+    return _Formula(model.coef_, 0.0, links.for_regression())
 
 
 def _coxnet(model: Any) -> _Formula:
     """It predicts with the last penalty of its path."""
-    return _Formula(model.coef_[:, -1], -model.offset_[-1], links.regression_head())
+    return _Formula(model.coef_[:, -1], -model.offset_[-1], links.for_regression())
 
 
 def _survival_svm(model: Any) -> _Formula:
     link = np.negative if model.rank_ratio == 1 else np.exp  # a risk, or else a time
-    return _Formula(model.coef_, getattr(model, "intercept_", 0.0), links.regression_head(link))
+    return _Formula(model.coef_, getattr(model, "intercept_", 0.0), links.for_regression(link))
 
 
 _FORMULAS: dict[str, Callable[[Any], _Formula]] = {
@@ -144,7 +144,9 @@ def _read_linear(request: OutputRequest, steps: list[Any], formula: _Formula) ->
     else:
         sums = weighted_sums(X, weights)
     raw = sums + formula.intercept
-    return Linear(request, X, weights=weights, raw=raw, head=formula.head, rounding=rounding)
+    return Linear(
+        request, X, weights=weights, raw=raw, output_links=formula.output_links, rounding=rounding
+    )
 
 
 def _sums_after(steps: list[Any], table: Table, weights: Array) -> tuple[Array, float]:

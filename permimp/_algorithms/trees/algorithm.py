@@ -80,14 +80,14 @@ class Trees(RawScoreAlgorithm):
         self._rows_per_call = rows_per_call(self._trees)
 
         raw = self._sums(self._trees.values, request.n_threads).T
-        self._adopt(ensemble.head, raw, self._trees.boundary_tolerance, self._odd_rows())
+        self._adopt(ensemble.output_links, raw, self._trees.boundary_tolerance, self._odd_rows())
         if len(damaged_caches) > n_damaged:
             self.notes.append(f"The compiler ran again: {damaged_caches[-1]} had a damaged file.")
 
-    def with_extra_donors(self, extra: Table) -> Self:
+    def with_extra_donors(self, rows: Array, extra: Table) -> Self:
         if self._read_values is None:
             raise Declined("it cannot read this model's values from another table")
-        longer = self._copy_with_rows(extra)
+        longer = self._copy_with_rows(rows, extra)
         # The packed tests suit only the values that they were packed with.
         longer._trees = pack_values(self._linked, self._read_values(longer.request.table))
         longer._walker = walker_for(longer._trees)

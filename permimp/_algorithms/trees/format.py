@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from permimp._algorithms.links import Head
+from permimp._algorithms.links import Links
 from permimp._algorithms.trees.categories import CategorySplits, pack_sets
 from permimp._data import Table
 from permimp._utils.arrays import Array, slices
@@ -44,7 +44,7 @@ class Ensemble:
     missing_left: Array
     leaf: Array  # leaves, in the order of the nodes, × sums; ``link`` rounds them in place
     base: Array  # the sums before any tree
-    head: Head
+    output_links: Links
     first_sum: Array | None = None  # that each tree adds to; by default 0
     categories: CategorySplits | None = None
     sources: Array | None = None  # of the columns of ``values`` in X, if they are reordered
@@ -231,7 +231,7 @@ def _round_to_grid(ensemble: Ensemble, leaves: Array, first_leaf: Array) -> tupl
     largest_sum = np.maximum(highest, -lowest).sum(axis=0) + np.abs(ensemble.base).max()
     if not np.isfinite(largest_sum).all():
         raise Declined("a leaf is not finite")
-    has_boundary = bool(ensemble.head.margins)
+    has_boundary = bool(ensemble.output_links.to_boundary)
     grid = 2.0 ** (np.frexp(largest_sum)[1] - _EXACT_BITS)
     base = np.rint(ensemble.base / grid) * grid
     # Whole votes add up exactly in the model too, and it breaks their ties by the same rule.

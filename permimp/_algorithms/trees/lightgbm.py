@@ -93,9 +93,9 @@ def read(model: Any, table: Table) -> Ensemble:
         return values
 
     n_sums = int(lines["num_tree_per_iteration"][0])
-    head = _head(model, "".join(lines["objective"]))
+    output_links = _output_links(model, "".join(lines["objective"]))
     if "average_output" in lines:
-        head = _averaged(head, n_trees // n_sums)
+        output_links = _averaged(output_links, n_trees // n_sums)
     return Ensemble(
         values=read_values(table),
         read_values=read_values,
@@ -107,7 +107,7 @@ def read(model: Any, table: Table) -> Ensemble:
         missing_left=missing_left,
         leaf=numbers("leaf_value", float)[:, None],
         base=np.zeros(n_sums),
-        head=head,
+        output_links=output_links,
         first_sum=np.arange(n_trees) % n_sums,
         categories=listed_categories(_left_codes(lines, by_category, threshold)),
     )
@@ -155,17 +155,17 @@ def _left_codes(
     return left_codes
 
 
-def _head(model: Any, objective: str) -> links.Head:
+def _output_links(model: Any, objective: str) -> links.Links:
     """``objective`` is a name with options, such as "binary sigmoid:1"."""
     name, *words = objective.split() or ["custom"]
     options = dict(word.partition(":")[::2] for word in words)
     check_known("option of the objective", options, _OBJECTIVE_OPTIONS)
     link = _link(name, options)
     if not hasattr(model, "classes_"):
-        return links.regression_head(link)
+        return links.for_regression(link)
     if name not in (*_LOGISTIC, "multiclass"):
         raise Declined("the classifier's objective gives no probabilities")
-    return links.classification_head(model.classes_, links.with_both_classes(link))
+    return links.for_classification(model.classes_, links.with_both_classes(link))
 
 
 def _link(objective: str, options: dict[str, str]) -> links.Link:
@@ -184,17 +184,17 @@ def _link(objective: str, options: dict[str, str]) -> links.Link:
     return links.identity
 
 
-def _averaged(head: links.Head, n_iterations: int) -> links.Head:
+def _averaged(output_links: links.Links, n_iterations: int) -> links.Links:
     """In random forest mode, all but ``decision_function`` comes from the mean of the trees."""
 
     def mean(sums: Array) -> Array:
         return sums / n_iterations
 
-    averaged = head.on(mean)
-    by_name = averaged.links | {"margin": mean}
+    averaged = output_links.on(mean)
+    by_name = averaged.by_method | {"margin": mean}
     if "decision_function" in by_name:
         by_name["decision_function"] = links.identity
-    return links.Head(by_name, averaged.margins)
+    return links.Links(by_name, averaged.to_boundary)
 
 
 READERS = {

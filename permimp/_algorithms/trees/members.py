@@ -59,8 +59,8 @@ def read_adaboost(model: Any, table: Table) -> Ensemble:
         # Two classes have one sum: the second's minus the first's.
         return found[:, 1:] - found[:, :1] if n_others == 1 else found
 
-    head = links.classification_head(classes, lambda raw: links.logistic(raw / n_others))
-    return join_trees(members, table, votes, head)
+    output_links = links.for_classification(classes, lambda raw: links.logistic(raw / n_others))
+    return join_trees(members, table, votes, output_links)
 
 
 READERS = {

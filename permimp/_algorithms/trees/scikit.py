@@ -51,11 +51,11 @@ def mean_of_values(members: Sequence[Any], table: Table, **options: Any) -> Ense
     def values(position: int, leaves: Array) -> Array:
         return members[position].tree_.value[:, :, 0].take(leaves, axis=0)
 
-    return join_trees(members, table, values, mean_head(len(members)), **options)
+    return join_trees(members, table, values, mean_links(len(members)), **options)
 
 
-def mean_head(n_trees: int) -> links.Head:
-    return links.regression_head(lambda sums: sums / n_trees)
+def mean_links(n_trees: int) -> links.Links:
+    return links.for_regression(lambda sums: sums / n_trees)
 
 
 def mean_of_shares(
@@ -71,16 +71,18 @@ def mean_of_shares(
         "predict": lambda sums: classes.take(sums.argmax(axis=-1)),
         "predict_proba": lambda sums: sums / n_trees,
     }
-    head = links.Head(by_name, {"predict": links.lead})
+    output_links = links.Links(by_name, {"predict": links.lead})
     if len(classes) != 2:
-        return join_trees(members, table, shares, head, **options)
+        return join_trees(members, table, shares, output_links, **options)
 
     # Of two classes, the first has whatever the second leaves. That halves the sums.
     def second_share(position: int, leaves: Array) -> Array:
         return shares(position, leaves)[:, 1:]
 
-    head = head.on(lambda second: np.concatenate([n_trees - second, second], axis=-1))
-    return join_trees(members, table, second_share, head, **options)
+    output_links = output_links.on(
+        lambda second: np.concatenate([n_trees - second, second], axis=-1)
+    )
+    return join_trees(members, table, second_share, output_links, **options)
 
 
 def _several_targets(members: Sequence[Any], table: Table, model: Any) -> Ensemble:
@@ -102,8 +104,8 @@ def _several_targets(members: Sequence[Any], table: Table, model: Any) -> Ensemb
 
     n_trees = len(members)
     by_name = {"predict": predict, "predict_proba": lambda sums: sums / n_trees}
-    head = links.Head(by_name, {"predict": least_lead})
-    return join_trees(members, table, shares, head, forest=model)
+    output_links = links.Links(by_name, {"predict": least_lead})
+    return join_trees(members, table, shares, output_links, forest=model)
 
 
 def read_isolation_forest(model: Any, table: Table) -> Ensemble:
@@ -130,24 +132,28 @@ def read_isolation_forest(model: Any, table: Table) -> Ensemble:
         "predict": lambda sums: np.where(score(sums) < offset, -1, 1),
     }
     boundary = -expected_depth * np.log2(-offset)
-    head = links.Head(by_name, {"predict": lambda sums: np.abs(sums[..., 0] - boundary)})
+    output_links = links.Links(by_name, {"predict": lambda sums: np.abs(sums[..., 0] - boundary)})
     sees_all = members[0].tree_.n_features == table.n_columns
     columns = None if sees_all else model.estimators_features_
-    return join_trees(members, table, depths, head, columns=columns)
+    return join_trees(members, table, depths, output_links, columns=columns)
 
 
 def read_boosting(model: Any, table: Table) -> Ensemble:
     if hasattr(model, "classes_"):
         check_known("loss", [model.loss], _LOG_ODDS_SCALE)
         scale = _LOG_ODDS_SCALE[model.loss]
-        head = links.classification_head(model.classes_, lambda raw: links.logistic(scale * raw))
+        output_links = links.for_classification(
+            model.classes_, lambda raw: links.logistic(scale * raw)
+        )
     else:
         check_known("loss", [model.loss], _REGRESSION_LOSSES)
-        head = links.regression_head()
-    return sum_of_stages(model, table, head, np.ones(len(model.estimators_)))
+        output_links = links.for_regression()
+    return sum_of_stages(model, table, output_links, np.ones(len(model.estimators_)))
 
 
-def sum_of_stages(model: Any, table: Table, head: links.Head, stage_weights: Array) -> Ensemble:
+def sum_of_stages(
+    model: Any, table: Table, output_links: links.Links, stage_weights: Array
+) -> Ensemble:
     """Join the trees of gradient boosting, which has one for each sum in each stage."""
     if model.init not in (None, "zero"):
         raise Declined("the boosting starts from a model of its own (init)")
@@ -160,7 +166,9 @@ def sum_of_stages(model: Any, table: Table, head: links.Head, stage_weights: Arr
 
     base = model._raw_predict_init(np.zeros((1, table.n_columns), dtype=np.float32))[0]
     first_sum = np.arange(len(members)) % n_sums
-    return join_trees(members, table, steps, head, forest=model, base=base, first_sum=first_sum)
+    return join_trees(
+        members, table, steps, output_links, forest=model, base=base, first_sum=first_sum
+    )
 
 
 def read_histogram_boosting(model: Any, table: Table) -> Ensemble:
@@ -196,20 +204,20 @@ def read_histogram_boosting(model: Any, table: Table) -> Ensemble:
         missing_left=nodes["missing_go_to_left"],
         leaf=nodes["value"][is_leaf, None],
         base=model._baseline_prediction.ravel(),
-        head=_histogram_head(model),
+        output_links=_histogram_links(model),
         first_sum=np.arange(len(trees)) % model.n_trees_per_iteration_,
         categories=listed_categories(left_codes),
         sources=sources,
     )
 
 
-def _histogram_head(model: Any) -> links.Head:
+def _histogram_links(model: Any) -> links.Links:
     link = kind_of(model._loss.link)
     if hasattr(model, "classes_"):
         check_known("link", [link], _CLASSIFICATION_LINKS)
-        return links.classification_head(model.classes_)
+        return links.for_classification(model.classes_)
     check_known("link", [link], _REGRESSION_LINKS)
-    return links.regression_head(_REGRESSION_LINKS[link])
+    return links.for_regression(_REGRESSION_LINKS[link])
 
 
 READERS = {

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from permimp._algorithms.links import Head
+from permimp._algorithms.links import Links
 from permimp._algorithms.trees.categories import CategorySplits
 from permimp._algorithms.trees.format import Ensemble
 from permimp._algorithms.trees.inputs import numbered, tree_values
@@ -22,7 +22,7 @@ def join_trees(
     estimators: Sequence[Any],
     table: Table,
     leaf_values: Callable[[int, Array], Array],
-    head: Head,
+    output_links: Links,
     *,
     forest: Any = None,
     columns: Sequence[Array] | None = None,
@@ -75,7 +75,7 @@ def join_trees(
         missing_left=joined("missing_go_to_left", bool),
         leaf=leaf,
         base=np.zeros(leaf.shape[1]) if base is None else base,
-        head=head,
+        output_links=output_links,
         first_sum=first_sum,
         categories=categories,
     )

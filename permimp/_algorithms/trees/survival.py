@@ -7,7 +7,7 @@ import numpy as np
 from permimp._algorithms import links
 from permimp._algorithms.trees.format import Ensemble
 from permimp._algorithms.trees.inputs import check_known
-from permimp._algorithms.trees.scikit import mean_head, sum_of_stages
+from permimp._algorithms.trees.scikit import mean_links, sum_of_stages
 from permimp._algorithms.trees.scikit_nodes import join_trees
 from permimp._data import Table
 from permimp._utils.arrays import Array
@@ -27,13 +27,13 @@ def read_forest(model: Any, table: Table) -> Ensemble:
             return hazards
         return hazards[:, member.is_event_time_].sum(axis=1, keepdims=True)
 
-    return join_trees(members, table, risks, mean_head(len(members)), forest=model)
+    return join_trees(members, table, risks, mean_links(len(members)), forest=model)
 
 
 def read_boosting(model: Any, table: Table) -> Ensemble:
     check_known("loss", [model.loss], _LINKS)
     weights = getattr(model, "_scale", np.ones(len(model.estimators_)))  # dropout sets them
-    return sum_of_stages(model, table, links.regression_head(_LINKS[model.loss]), weights)
+    return sum_of_stages(model, table, links.for_regression(_LINKS[model.loss]), weights)
 
 
 READERS = {

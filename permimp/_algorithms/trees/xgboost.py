@@ -95,7 +95,7 @@ def read(model: Any, table: Table) -> Ensemble:
         missing_left=missing_left,
         leaf=leaf[:, None],
         base=base,
-        head=_head(model, objective, len(base), version=list(document["version"])),
+        output_links=_output_links(model, objective, len(base), version=list(document["version"])),
         first_sum=np.array(forest["tree_info"][: len(trees)]),
         categories=listed_categories(listed),
         rounding=float(np.finfo(np.float32).eps),
@@ -195,25 +195,25 @@ def _recode(
     return {level: code_of[key] for level, key in zip(levels, keys, strict=True) if key in code_of}
 
 
-def _head(model: Any, objective: str, n_sums: int, version: list[int]) -> links.Head:
+def _output_links(model: Any, objective: str, n_sums: int, version: list[int]) -> links.Links:
     check_known("objective", [objective], (*_LOGISTIC, *_LOGGED, *_MULTICLASS, *_PLAIN))
     if hasattr(model, "classes_"):
         if objective not in _MULTICLASS and (n_sums > 1 or objective not in _LOGISTIC):
             raise Declined("it does not know this classifier's objective, or its several labels")
-        return links.classification_head(model.classes_)
+        return links.for_classification(model.classes_)
     if objective == "multi:softmax":
-        return links.classification_head(np.arange(n_sums, dtype=np.float32), probabilities=None)
+        return links.for_classification(np.arange(n_sums, dtype=np.float32), probabilities=None)
     if objective == "multi:softprob":
-        return links.regression_head(links.softmax)
+        return links.for_regression(links.softmax)
     if objective in _LOGISTIC:
-        return links.regression_head(links.sigmoid)
+        return links.for_regression(links.sigmoid)
     if objective in _LOGGED:
-        return links.regression_head(np.exp)
+        return links.for_regression(np.exp)
     if objective == "reg:expectileerror" and n_sums > 1:
         raise Declined("it does not know how the model combines several expectiles")
     if objective == "reg:quantileerror" and version >= _SORTS_QUANTILES:
-        return links.regression_head(np.sort)  # so that a row's quantiles cannot cross
-    return links.regression_head()
+        return links.for_regression(np.sort)  # so that a row's quantiles cannot cross
+    return links.for_regression()
 
 
 READERS = {

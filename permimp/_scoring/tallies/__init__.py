@@ -2,8 +2,8 @@
 
 from permimp._scoring.metrics.metric import Metric
 from permimp._scoring.tallies.all_pairs import ExactTally
-from permimp._scoring.tallies.base import TallySpec, WholeTally
-from permimp._scoring.tallies.repeats import InfluenceTally, RowTally
+from permimp._scoring.tallies.base import TallySpec
+from permimp._scoring.tallies.scores import InfluenceTally, RowTally, WholeTally
 from permimp.samplers._draws import Draws, EveryDonor
 
 

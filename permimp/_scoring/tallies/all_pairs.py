@@ -8,7 +8,7 @@ from numpy.polynomial import chebyshev
 from permimp._algorithms.base import Additive, Block
 from permimp._scoring.metrics.metric import Metric
 from permimp._scoring.tallies.base import Scope, Summary
-from permimp._scoring.tallies.repeats import RowTally
+from permimp._scoring.tallies.scores import RowTally
 from permimp._utils.arrays import Array, slices
 from permimp._utils.memory import Share, items_per_chunk
 

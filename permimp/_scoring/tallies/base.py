@@ -11,11 +11,8 @@ import numpy as np
 
 from permimp._algorithms.base import Additive, Block
 from permimp._inference.standard_errors import Evidence, SamplingVariance
-from permimp._scoring.metrics.metric import Metric
-from permimp._utils.arrays import Array, slices
+from permimp._utils.arrays import Array
 from permimp.samplers._draws import Draws
-
-_AT_ONCE = 2**15  # outputs that are scored together, so that the work stays in the cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,72 +82,3 @@ class Summary:
     drops: Array  # groups × repeats
     sampling: SamplingVariance | None = None
     rises: Array | None = None  # groups × rows
-
-
-class ScoreTally(Tally):
-    """Sums the drops in one metric."""
-
-    def __init__(self, metric: Metric, scope: Scope) -> None:
-        super().__init__(metric, scope)
-        self.metric = metric
-        self.totals["drops"] = np.zeros((len(scope.groups), self.n_repeats))
-
-    @classmethod
-    def takes_terms(cls, metric: Metric, additive: Additive) -> bool:
-        return additive.plain and metric.by_row is not None and metric.by_row.square is not None
-
-    def finish(self) -> Summary:
-        return Summary(self.totals["drops"])
-
-    @classmethod
-    def join(cls, outcomes: list[Summary]) -> Summary:
-        variances = [part.sampling for part in outcomes if part.sampling is not None]
-        rises = [part.rises for part in outcomes if part.rises is not None]
-        return Summary(
-            np.concatenate([part.drops for part in outcomes]),
-            SamplingVariance.stack(variances) if variances else None,
-            np.concatenate(rises) if rises else None,
-        )
-
-
-class WholeTally(ScoreTally):
-    """For a metric that needs all the rows of a trial at once."""
-
-    needs_all_rows = True
-
-    def start(self, repeats: slice, donors: Array) -> None:
-        super().start(repeats, donors)
-        self.n_rows = donors.shape[2]
-        # If a block has only some of the rows, its outputs wait here for the others.
-        self.waiting: Array | None = None
-        self.n_waiting = np.zeros((len(self.scope.groups), donors.shape[1]), dtype=int)
-
-    def add(self, block: Block) -> None:
-        outputs = block.dense(self.metric.method, self.metric.outputs)
-        if block.shape[2] == self.n_rows:
-            for group, trials in zip(block.groups, outputs, strict=True):
-                self._add_trials(group, block.repeats, trials)
-            return
-
-        if self.waiting is None:
-            self.waiting = np.empty(self.n_waiting.shape + self.metric.outputs.shape, outputs.dtype)
-        wider = np.result_type(self.waiting, outputs)  # such as for a longer label
-        self.waiting = self.waiting.astype(wider, copy=False)
-        self.waiting[block.groups, block.repeats, block.rows] = outputs
-        self.n_waiting[block.groups, block.repeats] += block.shape[2]
-        if (self.n_waiting[block.groups, block.repeats] >= self.n_rows).all():
-            for group in block.groups:
-                self._add_trials(group, block.repeats, self.waiting[group, block.repeats])
-
-    def _add_trials(self, group: int, repeats: slice, trials: Array) -> None:
-        """Score the trials whose outputs changed. The others keep a drop of exactly 0."""
-        metric = self.metric
-        donors = self.donors[0, repeats]
-        drops = self.totals["drops"][group, self.repeats][repeats]
-        changed = np.flatnonzero((trials != metric.outputs).reshape(len(trials), -1).any(axis=1))
-        for part in slices(len(changed), max(1, _AT_ONCE // metric.outputs.size)):
-            chosen = part if len(changed) == len(trials) else changed[part]  # a slice is no copy
-            drops[chosen] = metric.baseline - self._score(group, trials[chosen], donors[chosen])
-
-    def _score(self, group: int, trials: Array, donors: Array) -> Array:
-        return self.metric.scores(self.metric.prepare(trials))

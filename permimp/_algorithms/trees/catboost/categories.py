@@ -68,11 +68,13 @@ class CategoryTrees(RawScoreAlgorithm):
         self._lookup = make_lookup(self._features.combinations)
         # The walker for small trees makes a plan for each set of groups, which would not pay here.
         self._walker = SymmetricWalker(self._trees) if ensemble.symmetric else Walker(self._trees)
-        self._adopt(ensemble.head, self._own_sums(), self._trees.boundary_tolerance, odd_rows=[])
+        self._adopt(
+            ensemble.output_links, self._own_sums(), self._trees.boundary_tolerance, odd_rows=[]
+        )
 
-    def with_extra_donors(self, extra: Table) -> Self:
-        longer = self._copy_with_rows(extra)
-        longer._inputs = np.hstack([self._inputs, self._features.read_inputs(extra)])
+    def with_extra_donors(self, rows: Array, extra: Table) -> Self:
+        longer = self._copy_with_rows(rows, extra)
+        longer._inputs = np.hstack([self._inputs[:, rows], self._features.read_inputs(extra)])
         return longer
 
     def donor_codes(self, columns: Array) -> Array:

@@ -161,7 +161,7 @@ def read_trees(
         missing_left=np.zeros(len(nodes.left), dtype=bool),
         leaf=scale * leaves[nodes.leaf[nodes.left < 0]],
         base=np.broadcast_to(bias, width).astype(float),
-        head=_head(model),
+        output_links=_output_links(model),
         symmetric=symmetric,
     )
 
@@ -212,20 +212,20 @@ def _stepped(trees: FlatTable, width: int) -> _Nodes:
     )
 
 
-def _head(model: Any) -> links.Head:
+def _output_links(model: Any) -> links.Links:
     kind = prediction_kind(model)
     if kind == "catboost.CatBoostRegressor":
-        return _regression_head(model)
+        return _regression_links(model)
     if kind == "catboost.CatBoostClassifier":
-        return _classification_head(model)
-    return links.regression_head()  # the base class and the ranker give raw sums
+        return _classification_links(model)
+    return links.for_regression()  # the base class and the ranker give raw sums
 
 
 def _mean_and_variance(raw: Array) -> Array:
     return np.stack([raw[..., 0], np.exp(2 * raw[..., 1])], axis=-1)
 
 
-def _regression_head(model: Any) -> links.Head:
+def _regression_links(model: Any) -> links.Links:
     by_name: dict[str, links.Link] = {
         "RawFormulaVal": links.identity,
         "Exponent": np.exp,
@@ -233,16 +233,16 @@ def _regression_head(model: Any) -> links.Head:
     }
     prediction_type = model._get_default_prediction_type()
     check_known("prediction type", [prediction_type], by_name)
-    return links.regression_head(by_name[prediction_type])
+    return links.for_regression(by_name[prediction_type])
 
 
-def _classification_head(model: Any) -> links.Head:
+def _classification_links(model: Any) -> links.Links:
     loss = model.get_all_params()["loss_function"].partition(":")[0]
     check_known("loss", [loss], _TWO_CLASS_LOSSES + _MULTICLASS_LOSSES)
     if loss in _TWO_CLASS_LOSSES and model.get_probability_threshold() != 0.5:
         raise Declined("the classifier has a probability threshold of its own")
     link = links.sigmoid if loss == "MultiClassOneVsAll" else links.logistic
-    return links.classification_head(model.classes_, link)
+    return links.for_classification(model.classes_, link)
 
 
 READERS = {f"catboost.CatBoost{task}": read for task in ("", "Classifier", "Regressor", "Ranker")}
