@@ -31,10 +31,14 @@ def measure_shuffles(
         return _measure_once(inputs, options, seed, series)
 
     def measure_round(part: CheckedInputs, plain: ShuffleOptions) -> list[ImportanceResult]:
+        nonlocal series
         # The algorithm is chosen for the whole job, unless the compiler might outlast the time.
         share = part.data.table.n_rows * len(part.groups) / (n_rows * len(inputs.groups))
         whole = series if options.max_time else replace(series, length=series.length / share)
-        return _measure_once(part, plain, seed, whole)
+        results = _measure_once(part, plain, seed, whole)
+        if results[0].algorithm == "batched":  # a slow model pays for one real shuffle only
+            series = replace(series, verified=True)
+        return results
 
     return measure_in_rounds(inputs, options, n_rows, seed, measure_round)
 

@@ -30,7 +30,7 @@ from permimp._refitting.fitting import (
 )
 from permimp._refitting.folds import make_folds
 from permimp._refitting.loop import Runner
-from permimp._refitting.refits import Refits, settle_scoring
+from permimp._refitting.refits import Refits
 from permimp._results.charts.selection import draw_kept
 from permimp._results.importance import ImportanceResult
 from permimp._utils.arrays import Array
@@ -119,7 +119,7 @@ class PermutationImportance(BaseSelector):
         self,
         estimator: Any,
         *,
-        scoring: Any = None,
+        scoring: Any = "auto",
         cv: Any = None,
         refit: bool = True,
         n_repeats: int | str = 5,
@@ -239,9 +239,8 @@ class PermutationImportance(BaseSelector):
         return self
 
     def _prefit_inputs(self, data: Dataset, groups: Groups, workers: Workers) -> CheckedInputs:
-        scoring = settle_scoring(self.scoring, self.estimator, data)
         try:
-            return CheckedInputs.of_groups(self.estimator, data, scoring, groups, workers)
+            return CheckedInputs.of_groups(self.estimator, data, self.scoring, groups, workers)
         except ColumnsChanged as error:
             raise ValueError(f"{error} {_NEVER_REFITTED}") from None
 
@@ -250,10 +249,9 @@ class PermutationImportance(BaseSelector):
     ) -> tuple[Any, ImportanceResult]:
         """Return the one model that is fitted, and its result."""
         check_bagged(self.estimator)
-        scoring = settle_scoring(self.scoring, self.estimator, trainer.data)
-        scorers_before_fit(self.estimator, scoring, trainer.data)
+        scorers_before_fit(self.estimator, self.scoring, trainer.data)
         model = trainer.fit()
-        inputs = CheckedInputs.of_groups(model, trainer.data, scoring, groups, workers)
+        inputs = CheckedInputs.of_groups(model, trainer.data, self.scoring, groups, workers)
         results = measure_out_of_bag(inputs, int(self.n_repeats), rng, None, self.algorithm)
         check_one_metric(self.scoring, results)
         return model, results[0]

@@ -22,6 +22,7 @@ from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, Meaning
 from permimp._scoring.binding import Scoring
 from permimp._scoring.metrics.metric import Metric
+from permimp._scoring.resolve import auto_scoring, is_auto
 from permimp._utils.arrays import Array
 from permimp._utils.seeds import draw_seed
 from permimp._utils.workers import Workers
@@ -79,20 +80,26 @@ def drop_column_importance(
     data = with_queries(estimator, data, params)
     measured = resolve_groups(feature_groups, data.table, data.names)
     folds = make_folds(cv, estimator, data, {"groups": groups})
-    scorers_before_fit(estimator, scoring, data)
+    metrics = auto_scoring(estimator, data) if is_auto(scoring) else scoring
+    scorers_before_fit(estimator, metrics, data)
     trainer = Trainer.of(estimator, data, params).seeded(draw_seed(random_state))
 
     # Each fold is fitted on all columns, and then once without each group.
     qid = qid_column(estimator, data)  # it is no feature, and no fit can do without it
     left_out = [np.arange(0), *(columns[columns != qid] for columns in measured.values())]
     tasks = [
-        FoldTask(train=train, test=test, left_out=columns)
+        FoldTask(
+            trainer=trainer,
+            train=train,
+            kept=np.delete(np.arange(data.table.n_columns), columns),
+            measure=partial(_score, data, metrics, test),
+        )
         for train, test in folds
         for columns in left_out
     ]
     by_fold = []
     with Runner.open(workers) as run:
-        outcomes = fit_and_measure(trainer, partial(_score, data, scoring), tasks, run)
+        outcomes = fit_and_measure(tasks, run)
         for _, test in folds:
             held_out = data.take(test, table=data.table)
             by_metric = zip(*islice(outcomes, len(left_out)), strict=True)
@@ -119,12 +126,12 @@ class _Score:
 
 
 def _score(
-    data: Dataset, scoring: Any, fitted: Fitted, task: FoldTask, workers: Workers
+    data: Dataset, scoring: Any, test: Array, fitted: Fitted, workers: Workers
 ) -> list[_Score]:
-    held_out = fitted.subset.take(data, task.test)
+    held_out = fitted.subset.take(data, test)
     inputs = CheckedInputs.of_groups(fitted.model, held_out, scoring, {}, workers)
     metrics = Scoring(inputs.scorers, inputs.model, held_out).bind_unshuffled()
-    if not len(task.left_out):
+    if len(fitted.subset.kept) == data.table.n_columns:
         check_baselines(metrics)
     return [_Score.of(metric) for metric in metrics]
 

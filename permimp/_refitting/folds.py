@@ -1,17 +1,18 @@
-"""Cutting the rows into folds."""
+"""Cutting the rows into folds: the default rule, the caller's splitter, or finished folds."""
 
 import copy
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 import numpy as np
-from sklearn.model_selection import GroupKFold, PredefinedSplit, check_cv
+from scipy.stats import rankdata
+from sklearn.model_selection import PredefinedSplit, check_cv
 from sklearn.utils.metadata_routing import get_routing_for_object
 
 from permimp._data import Dataset, as_array, check_length, factorize
 from permimp._models.model import Model
-from permimp._models.rankers import query_parameter
 from permimp._refitting.fitting import is_classifier
 from permimp._utils.arrays import Array
 from permimp._utils.checks import is_integer
@@ -22,14 +23,13 @@ Folds: TypeAlias = list[tuple[Array, Array]]  # the training rows and the held-o
 DEFAULT_FOLDS = 5
 LEAST_HELD_OUT = 2  # rows, so that they can exchange values
 
-_INNER_SHARE = 0.2  # of the training rows, set aside to rank on if cv is a list of splits
+_RUNS_PER_FOLD = 5
+_DRIFT = 0.5  # the rank correlation of y with itself one run later
+_ROUGHER = 1.5  # y wanders if it is so many times rougher over half a run than from row to row
+_LEAST_RUN = 4  # rows, to tell that
 
+_LEAST_INNER_SHARE = 0.05  # of a fold's training rows, to rank the groups on
 _TOO_UNLIKELY = 1e-6  # the chance that random folds miss all the last rows of X
-
-
-def is_count(cv: Any) -> bool:
-    """Tell whether ``cv`` gives only the number of folds, and leaves the splitter to us."""
-    return cv is None or np.isscalar(cv)
 
 
 def split_target(data: Dataset) -> Array | None:
@@ -37,46 +37,134 @@ def split_target(data: Dataset) -> Array | None:
     return None if isinstance(data.y, Mapping | None) else as_array(data.y)
 
 
-def as_splitter(cv: Any, estimator: Any, data: Dataset) -> Any:
-    """Read ``cv`` as scikit-learn does, but keep a ranker's queries whole by default."""
-    if np.isscalar(cv) and not (is_integer(cv) and cv >= 2):  # type: ignore[operator]
+def single_target(data: Dataset) -> Array | None:
+    """Return y, if it is one plain value for each row."""
+    y = split_target(data)
+    return None if y is None or y.size != len(y) or y.dtype.names else y.ravel()
+
+
+def class_codes(estimator: Any, data: Dataset) -> Array:
+    """Number the class of each row. Without classes, all rows get 0."""
+    y = single_target(data)
+    if y is None or not is_classifier(estimator):
+        return np.zeros(data.table.n_rows, dtype=int)
+    return factorize(y)
+
+
+def default_folds(
+    estimator: Any, data: Dataset, n_folds: int = DEFAULT_FOLDS, rng: Any = None
+) -> Folds:
+    """Keep each label of ``groups`` whole, or else deal runs of neighbouring rows to the folds.
+
+    Neighbours stay together, so little leaks in a time series or a panel, and each fold still
+    spans a sorted table. Each class is spread over the folds. ``rng`` varies the cuts.
+    """
+    n_rows = data.table.n_rows
+    if n_rows < n_folds:
         raise ValueError(
-            "cv must be None, a count of at least 2, a splitter or an iterable of splits, or "
-            f'for PermutationImportance "prefit" or "oob"; got {cv!r}.'
+            f"cv={n_folds} needs at least as many rows; got n_samples={n_rows}. Use fewer folds."
         )
-    if is_count(cv) and data.labels is not None and query_parameter(estimator):
-        return GroupKFold(cv or DEFAULT_FOLDS)
-    return check_cv(cv, split_target(data), classifier=is_classifier(estimator))
+    classes = class_codes(estimator, data)
+    if data.labels is not None and np.ptp(data.labels.codes) > 0:
+        fold_of_row = _deal_labels(factorize(data.labels.codes), classes, n_folds, rng)
+    else:
+        drifts = not classes.any() and _drifts(data, n_rows // (n_folds * _RUNS_PER_FOLD))
+        fold_of_row = _deal_runs(classes, n_folds, 1 if drifts else _RUNS_PER_FOLD, rng)
+    return [
+        (np.flatnonzero(fold_of_row != fold), np.flatnonzero(fold_of_row == fold))
+        for fold in range(fold_of_row.max() + 1)
+    ]
 
 
-def split_rows(
-    splitter: Any, data: Dataset, params: dict[str, Any]
-) -> Iterator[tuple[Array, Array]]:
+def _deal_labels(labels: Array, classes: Array, n_folds: int, rng: Any) -> Array:
+    """Deal the labels in turn: first those with the rarest class, and the larger ones first."""
+    sizes = np.bincount(labels)
+    rarity = np.argsort(np.argsort(np.bincount(classes), kind="stable"))  # 0 is the rarest class
+    rarest = np.full(len(sizes), len(rarity))
+    np.minimum.at(rarest, labels, rarity[classes])
+    counts = np.bincount(labels, rarity[classes] == rarest[labels])
+    if rng is not None:  # labels of like size change places
+        counts *= rng.uniform(1, 2, len(counts))
+    order = np.lexsort([-counts, rarest])
+    return (np.argsort(order) % n_folds)[labels]
+
+
+def _deal_runs(classes: Array, n_folds: int, n_runs: int, rng: Any) -> Array:
+    """Give each fold ``n_runs`` runs of each class, out and back: 1 2 3 3 2 1 1 2 3."""
+    order = np.arange(n_folds) if rng is None else rng.permutation(n_folds)
+    shift = 0 if rng is None else rng.rand()
+    turns = np.array([order[::-1] if turn % 2 else order for turn in range(n_runs)])
+
+    fold_of_row = np.empty(len(classes), dtype=int)
+    n_dealt = 0
+    for rows in np.split(np.argsort(classes, kind="stable"), np.cumsum(np.bincount(classes))[:-1]):
+        # The rows that are left over go to the folds that are next in turn.
+        shares = np.bincount((n_dealt + np.arange(len(rows))) % n_folds, minlength=n_folds)
+        lengths = np.diff(np.outer(np.arange(n_runs + 1), shares) // n_runs, axis=0)
+        dealt = np.repeat(turns.ravel(), np.take_along_axis(lengths, turns, axis=1).ravel())
+        fold_of_row[rows] = np.roll(dealt, int(shift * len(rows)))
+        n_dealt += len(rows)
+    return fold_of_row
+
+
+def _drifts(data: Dataset, run: int) -> bool:
+    """Tell whether y wanders over more than a run, so that a run would give away the next.
+
+    Independent rows that are sorted have a trend too, but are as rough at any distance.
+    """
+    y = single_target(data)
+    if y is None or y.dtype.kind not in "fiu" or run < _LEAST_RUN:
+        return False
+    if (y[1:] >= y[:-1]).all() or (y[1:] <= y[:-1]).all():
+        return False
+    ranks = rankdata(y) - (len(y) + 1) / 2
+
+    def roughness(lag: int) -> float:
+        return float(np.median(np.abs(ranks[2 * lag :] - 2 * ranks[lag:-lag] + ranks[: -2 * lag])))
+
+    correlation = np.mean(ranks[run:] * ranks[:-run]) / np.mean(ranks**2)
+    return bool(correlation > _DRIFT) and roughness(run // 2) > _ROUGHER * roughness(1)
+
+
+def is_count(cv: Any) -> bool:
+    """Tell whether ``cv`` gives only the number of folds, and leaves the splitter to us."""
+    return cv is None or np.isscalar(cv)
+
+
+def make_folds(
+    cv: Any, estimator: Any, data: Dataset, params: dict[str, Any], rng: Any = None
+) -> Folds:
+    """Cut the rows. ``params`` go to a splitter's ``split``, and ``rng`` varies default folds."""
+    if is_count(cv):
+        if cv is not None and not (is_integer(cv) and cv >= 2):
+            raise ValueError(
+                "cv must be None, a count of at least 2, a splitter or an iterable of splits, or "
+                f'for PermutationImportance "prefit" or "oob"; got {cv!r}.'
+            )
+        folds = default_folds(estimator, data, cv or DEFAULT_FOLDS, rng)
+    else:
+        all_rows = np.arange(data.table.n_rows)
+        folds = [(all_rows[train], all_rows[test]) for train, test in _split(cv, data, params)]
+    name = f"cv={cv!r}" if is_count(cv) else f"cv ({type(cv).__name__})"
+    if not folds:
+        raise ValueError(f"{name} gave no splits. If it is a generator, pass a list of them.")
+    for _, test in folds:
+        _check_held_out(test, data, name)
+    return folds
+
+
+def _split(cv: Any, data: Dataset, params: dict[str, Any]) -> Iterator[tuple[Array, Array]]:
     """Call ``split``. Those of scikit-learn's splitters that ignore ``groups`` do not get them."""
+    splitter = check_cv(cv)
     params = dict(params)
+    if params.get("groups") is not None:
+        check_length("groups", params["groups"], data.table.n_rows)
     if type(splitter).__module__.startswith("sklearn."):
         if not get_routing_for_object(splitter).consumes("split", ["groups"]):
             params.pop("groups", None)
         elif params.get("groups") is None and data.labels is not None:
             params["groups"] = data.labels.values
     return splitter.split(data.table.native, split_target(data), **params)
-
-
-def make_folds(cv: Any, estimator: Any, data: Dataset, params: dict[str, Any]) -> Folds:
-    """Cut the rows, and refuse a part that cannot be measured. ``params`` go to ``split``."""
-    if params.get("groups") is not None:
-        check_length("groups", params["groups"], data.table.n_rows)
-    splitter = as_splitter(cv, estimator, data)
-    name = f"cv={cv!r}" if is_count(cv) else f"cv ({type(cv).__name__})"
-    all_rows = np.arange(data.table.n_rows)
-    splits = split_rows(splitter, data, params)
-    folds = []
-    for train, test in splits:
-        _check_held_out(all_rows[test], data, name)
-        folds.append((all_rows[train], all_rows[test]))
-    if not folds:
-        raise ValueError(f"{name} gave no splits. If it is a generator, pass a list of them.")
-    return folds
 
 
 def _check_held_out(rows: Array, data: Dataset, name: str) -> None:
@@ -94,21 +182,18 @@ def _check_held_out(rows: Array, data: Dataset, name: str) -> None:
 
 @dataclass(frozen=True)
 class FoldSource:
-    """A selector's ``cv``. ``params`` go to its ``split``."""
+    """A selector's ``cv``, from which folds can be drawn many times."""
 
-    cv: Any  # an object with that method, or a list of splits
+    cv: Any  # None, a count, a splitter or a list of splits
     estimator: Any
     data: Dataset
-    params: dict[str, Any]
+    params: dict[str, Any]  # for the splitter's ``split``
 
     @classmethod
     def of(cls, cv: Any, estimator: Any, data: Dataset, params: dict[str, Any]) -> Self:
-        splitter = as_splitter(cv, estimator, data)
-        if is_count(cv):
-            splitter.shuffle = True
-        elif not hasattr(cv, "split") or isinstance(cv, PredefinedSplit):
-            splitter = list(splitter.split())
-        return cls(splitter, estimator, data, params)
+        if not is_count(cv) and (not hasattr(cv, "split") or isinstance(cv, PredefinedSplit)):
+            cv = list(check_cv(cv).split())
+        return cls(cv, estimator, data, params)
 
     def _seeded(self, rng: Any) -> Any:
         """Give a splitter that shuffles a new seed, unless it has its own."""
@@ -119,55 +204,30 @@ class FoldSource:
         return cv
 
     def draw(self, rng: Any) -> Folds:
-        return make_folds(self._seeded(rng), self.estimator, self.data, self.params)
+        return make_folds(self._seeded(rng), self.estimator, self.data, self.params, rng)
 
     def split_again(self, train: Array, rng: Any) -> tuple[Array, Array]:
-        """Cut the training rows of a fold into some to fit on and some to rank on."""
-        try:
-            first, second = self._inner_split(train, rng)
-            fit_rows = train[first]
-            rank_rows = train[second]
-        except (ValueError, IndexError) as error:
-            raise _too_few(train, str(error).rstrip(".")) from None
-        if min(len(fit_rows), len(rank_rows)) < LEAST_HELD_OUT:
-            raise _too_few(train, f"a part would have under {LEAST_HELD_OUT} rows")
-        if self.data.weights is not None and not self.data.weights[rank_rows].any():
-            raise _too_few(train, "a part would have no weight")
-        return fit_rows, rank_rows
+        """Cut the training rows of a fold into some to fit on and some to rank on.
 
-    def _inner_split(self, train: Array, rng: Any) -> tuple[Array, Array]:
+        That is the splitter's last split of them, if it has a useful one, and else a default fold.
+        """
+        if len(train) < 2 * LEAST_HELD_OUT:
+            raise ValueError(
+                f"The {len(train)} training rows of a fold are too few for the inner split that "
+                "ranks the features. Use more rows or another cv, or give n_features_to_select a "
+                "count, which needs no inner split."
+            )
         part = self.data.take(train)
-        if isinstance(self.cv, list):
-            is_late = self._last_rows(part)
-            return ~is_late, is_late
-        splits = split_rows(self._seeded(rng), part, self.data.cut(self.params, train))
-        return list(splits)[-1]
-
-    def _last_rows(self, part: Dataset) -> Array:
-        """Mark the last queries, or the last rows of each class, since y may be sorted."""
-        if part.labels is not None and query_parameter(self.estimator):
-            return np.isin(part.labels.codes, _last_share(np.unique(part.labels.codes)))
-        n_rows = part.table.n_rows
-        y = split_target(part)
-        classes = np.zeros(n_rows, dtype=int)
-        if is_classifier(self.estimator) and y is not None and y.size == n_rows:
-            classes = factorize(y.ravel())
-        is_late = np.zeros(n_rows, dtype=bool)
-        for code in np.unique(classes):
-            is_late[_last_share(np.flatnonzero(classes == code))] = True
-        return is_late
-
-
-def _last_share(items: Array) -> Array:
-    return items[len(items) - round(_INNER_SHARE * len(items)) :]
-
-
-def _too_few(train: Array, reason: str) -> ValueError:
-    return ValueError(
-        f"The {len(train)} training rows of a fold are too few for the inner split that ranks "
-        f"the features: {reason}. Use more rows or another cv, or give n_features_to_select "
-        "a count, which needs no inner split."
-    )
+        least = max(LEAST_HELD_OUT, _LEAST_INNER_SHARE * len(train))
+        if hasattr(self.cv, "split"):
+            with suppress(ValueError, IndexError):  # as when one label too few is left
+                splits = _split(self._seeded(rng), part, self.data.cut(self.params, train))
+                fit_rows, rank_rows = (train[rows] for rows in list(splits)[-1])
+                if min(len(fit_rows), len(rank_rows)) >= least:
+                    return fit_rows, rank_rows
+        n_folds = min(DEFAULT_FOLDS, len(train) // LEAST_HELD_OUT)
+        first, second = default_folds(self.estimator, part, n_folds, rng)[0]
+        return train[first], train[second]
 
 
 def read_folds(outcome: Mapping[str, Any], data: Dataset) -> Folds:

@@ -7,20 +7,20 @@ from typing import Any, Self
 
 import numpy as np
 
-from permimp._data import Dataset, Groups
+from permimp._data import Groups
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.measurement import ALONE, Series, check_baselines
 from permimp._engine.rounds import with_note_on_tol
 from permimp._engine.shuffling import measure_shuffles
-from permimp._models.model import Model, classes_of
-from permimp._refitting.fitting import Trainer, check_one_metric, is_classifier, scorers_before_fit
-from permimp._refitting.folds import Folds, split_target
+from permimp._models.model import classes_of
+from permimp._refitting.fitting import Trainer, check_one_metric, scorers_before_fit
+from permimp._refitting.folds import Folds
 from permimp._refitting.loop import FoldTask, Runner, fit_and_measure, pool
 from permimp._refitting.subsets import Fitted, fit_subset
 from permimp._results.importance import ImportanceResult
 from permimp._scoring.binding import Scoring
 from permimp._scoring.metrics.metric import Metric
-from permimp._scoring.resolve import LOG_LOSS
+from permimp._scoring.resolve import LOG_LOSS, auto_scoring, is_auto, knows_classes
 from permimp._utils.arrays import Array
 from permimp._utils.checks import count_samples, is_integer
 from permimp._utils.seeds import draw_seed
@@ -35,17 +35,6 @@ def columns_of(groups: Groups) -> Array:
     return np.unique(np.concatenate([np.arange(0), *groups.values()]))
 
 
-def settle_scoring(scoring: Any, estimator: Any, data: Dataset) -> Any:
-    """Replace "auto" by log loss for a classifier with probabilities, and else by the default."""
-    if scoring != "auto":
-        return scoring
-    y = split_target(data)
-    one_target = y is not None and y.size == len(y)
-    if one_target and is_classifier(estimator) and hasattr(estimator, "predict_proba"):
-        return "neg_log_loss"
-    return None
-
-
 @dataclass(frozen=True)
 class Refits:
     """How to fit a model on some groups, and how to measure their importances."""
@@ -54,7 +43,6 @@ class Refits:
     scoring: Any
     options: ShuffleOptions
     always_kept: Array = field(default_factory=partial(np.arange, 0))  # columns of every fit
-    y_classes: Array | None = None  # the class of each row, if the metric is log loss by default
     series: Series = ALONE
 
     @classmethod
@@ -68,15 +56,12 @@ class Refits:
     ) -> Self:
         """Settle ``scoring="auto"``, and check what can be checked without a fit."""
         data = trainer.data
-        settled = settle_scoring(scoring, trainer.estimator, data)
-        y_classes = None
-        if scoring == "auto" and settled == "neg_log_loss":
-            y_classes = np.ravel(split_target(data))  # type: ignore[arg-type]
+        settled = auto_scoring(trainer.estimator, data) if is_auto(scoring) else scoring
         scorers = scorers_before_fit(trainer.estimator, settled, data)
         options.check(scorers, len(groups), data.table.n_rows)
         if isinstance(options.sampler, Within):  # its column may come to be dropped or shuffled
             options = replace(options, sampler=Within(options.sampler._labels(data)))
-        return cls(trainer, settled, options, columns_of(always_kept), y_classes)
+        return cls(trainer, settled, options, columns_of(always_kept))
 
     def expecting(self, n_measurements: float) -> Self:
         """Say how many measurements the whole job has, since many repay a wait for the compiler."""
@@ -121,40 +106,26 @@ class Refits:
 
         ``models`` are those of the folds, if they are fitted already.
         """
-        left_out = np.delete(np.arange(self.trainer.data.table.n_columns), self._columns(groups))
-        tasks = [
-            FoldTask(train=train, test=test, left_out=left_out, seed=draw_seed(rng), model=model)
-            for (train, test), model in zip(folds, models or [None] * len(folds), strict=True)
-        ]
-        in_fold = replace(self, options=self.options.for_one_of(len(folds), pooled=True))
-        measure = partial(in_fold._measure_task, groups)
-        by_fold = list(fit_and_measure(self.trainer, measure, tasks, run))
-        results = pool(by_fold, folds, self.trainer.data)
-        return [with_note_on_tol(result, self.options.tol) for result in results]
+        return cross_validate_each([self], groups, folds, rng, run, [models])[0]
 
     def _columns(self, groups: Groups) -> Array:
         return np.union1d(self.always_kept, columns_of(groups))
 
-    def _measure_task(
-        self, groups: Groups, fitted: Fitted, task: FoldTask, workers: Workers
+    def _measure_part(
+        self, groups: Groups, rows: Array, seed: int, fitted: Fitted, workers: Workers
     ) -> list[ImportanceResult]:
-        inputs = self._inputs(fitted, groups, task.test, workers)
+        inputs = self._inputs(fitted, groups, rows, workers)
         options = self._options_for(inputs.data.table.n_rows)
-        return measure_shuffles(inputs, options, task.seed, self.series)
+        return measure_shuffles(inputs, options, seed, self.series)
 
     def _inputs(
         self, fitted: Fitted, groups: Groups, rows: Array, workers: Workers
     ) -> CheckedInputs:
-        classes = None if self.y_classes is None else classes_of(fitted.model)
-        if self.y_classes is not None and classes is not None:
-            rows = rows[np.isin(self.y_classes[rows], classes)]  # nothing predicts an unseen class
         data = fitted.subset.take(self.trainer.data, rows)
+        if self.scoring is LOG_LOSS:  # nothing predicts an unseen class
+            data = data.take(np.flatnonzero(knows_classes(classes_of(fitted.model), data)))
         groups = fitted.subset.place(groups)
-        if classes is None:
-            return CheckedInputs.of_groups(fitted.model, data, self.scoring, groups, workers)
-        return CheckedInputs(
-            Model(fitted.model, data.y), data, groups, [LOG_LOSS], workers, self.scoring
-        )
+        return CheckedInputs.of_groups(fitted.model, data, self.scoring, groups, workers)
 
     # The single steps, for a task that fits several times. Each uses one worker.
 
@@ -173,3 +144,40 @@ class Refits:
         inputs = self._inputs(fitted, {}, rows, Workers())
         metrics = Scoring(inputs.scorers, inputs.model, inputs.data).bind_unshuffled()
         return check_baselines(metrics)[0], inputs.data.positions
+
+
+def cross_validate_each(
+    candidates: Sequence[Refits],
+    groups: Groups,
+    folds: Folds,
+    rng: Any,
+    run: Runner,
+    models: Sequence[Sequence[Any]] = (),
+) -> list[list[ImportanceResult]]:
+    """Fit and measure each candidate on the same folds, with the same donors, in one batch.
+
+    The outcome is candidates × metrics. ``models`` is candidates × folds, if they are fitted.
+    """
+    seeds = [draw_seed(rng) for _ in folds]
+    tasks = []
+    for refits, fitted in zip(candidates, models or [()] * len(candidates), strict=True):
+        in_fold = replace(refits, options=refits.options.for_one_of(len(folds), pooled=True))
+        for (train, test), seed, model in zip(
+            folds, seeds, fitted or [None] * len(folds), strict=True
+        ):
+            task = FoldTask(
+                trainer=refits.trainer,
+                train=train,
+                kept=refits._columns(groups),
+                measure=partial(in_fold._measure_part, groups, test, seed),
+                model=model,
+            )
+            tasks.append(task)
+    outcomes = list(fit_and_measure(tasks, run))
+
+    pooled = []
+    for number, refits in enumerate(candidates):
+        by_fold = outcomes[number * len(folds) : (number + 1) * len(folds)]
+        results = pool(by_fold, folds, refits.trainer.data)
+        pooled.append([with_note_on_tol(result, refits.options.tol) for result in results])
+    return pooled

@@ -8,13 +8,14 @@ import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.metrics import d2_tweedie_score, get_scorer_names, make_scorer, r2_score
 
-from permimp._data import Dataset, as_array, take_rows
-from permimp._models.model import Function, Model
+from permimp._data import Dataset, as_array, factorize, take_rows
+from permimp._models.model import Function, Model, classes_of
 from permimp._models.wrappers import (
     is_search,
     prediction_class,
     prediction_kind,
     score_owner,
+    tags_of,
     unwrap,
 )
 from permimp._scoring.metrics.ranking import concordance_index
@@ -33,6 +34,18 @@ _RANKERS = {"lightgbm.LGBMRanker", "xgboost.XGBRanker", "catboost.CatBoostRanker
 _SURVIVAL_SCORES = {"sksurv.SurvivalAnalysisMixin.score", "sksurv.IPCRidge.score"}
 _COMPARED_ROWS = 128
 
+# The parameters that rebalance classes, each with its values other than None that do not.
+_NO_REBALANCING: dict[str, tuple[Any, ...]] = {
+    "class_weight": (),
+    "class_weights": (),
+    "auto_class_weights": ("None",),
+    "scale_pos_weight": (1,),
+    "is_unbalance": (False,),
+    "pos_bagging_fraction": (1,),
+    "neg_bagging_fraction": (1,),
+    "sampling_strategy": (),
+}
+
 
 def is_several(scoring: Any) -> bool:
     return isinstance(scoring, list | tuple | set | Mapping)
@@ -40,13 +53,64 @@ def is_several(scoring: Any) -> bool:
 
 def resolve_scorers(model: Model, scoring: Any, data: Dataset, fitted: bool = True) -> list[Scorer]:
     """Return the scorers, once it is clear that they suit the weights and labels of ``data``."""
+    if is_auto(scoring):
+        scoring = auto_scoring(model.given, data)
+        if scoring is LOG_LOSS and fitted and not knows_classes(model.classes, data).all():
+            scoring = None  # a class that the model has never seen has no finite log loss
     scorers = [own_scorer(model, data, fitted)] if scoring is None else _listed(scoring)
     for scorer in scorers:
         _check_arguments(scorer, model, data)
     return [scorer.for_model(model) for scorer in scorers]
 
 
+def is_auto(scoring: Any) -> bool:
+    return isinstance(scoring, str) and scoring == "auto"
+
+
+def auto_scoring(estimator: Any, data: Dataset) -> Any:
+    """Return what ``scoring="auto"`` stands for. The estimator need not be fitted.
+
+    Accuracy hides what a column does for a rare class, so a classifier gets log loss. If its
+    probabilities are missing or are skewed on purpose, it gets ROC AUC. None is its own score.
+    """
+    y = None if isinstance(data.y, Mapping | None) else as_array(data.y)
+    if y is None or y.size != len(y) or is_search(score_owner(estimator)):
+        return None
+    model = unwrap(estimator)
+    if getattr(tags_of(model), "estimator_type", None) != "classifier":
+        return None
+    classes = classes_of(model)
+    n_present = factorize(y.ravel()).max() + 1
+    n_classes = n_present if classes is None else len(classes)
+    has_probabilities = hasattr(model, "predict_proba")
+    if n_present == n_classes > 1 and (not has_probabilities or _rebalances(model)):
+        if n_classes > 2:
+            return "roc_auc_ovr" if has_probabilities else "balanced_accuracy"
+        if has_probabilities or hasattr(model, "decision_function"):
+            return "roc_auc"
+    return LOG_LOSS if has_probabilities else None
+
+
+def _rebalances(estimator: Any) -> bool:
+    """Tell whether the model, or any part of it, weights or resamples the classes."""
+    params = estimator.get_params() if hasattr(estimator, "get_params") else {}
+    for path, value in params.items():
+        name = path.rpartition("__")[2]
+        is_off = value is None or (np.isscalar(value) and value in _NO_REBALANCING.get(name, ()))
+        if hasattr(value, "fit_resample") or (name in _NO_REBALANCING and not is_off):
+            return True
+    return False
+
+
+def knows_classes(classes: Array | None, data: Dataset) -> Array:
+    """Mark the rows whose class is among those of a model."""
+    y = as_array(data.y).ravel()
+    return np.ones(len(y), dtype=bool) if classes is None else np.isin(y, classes)
+
+
 def _listed(scoring: Any) -> list[Scorer]:
+    if isinstance(scoring, Scorer):
+        return [scoring]
     if not is_several(scoring):
         return [as_scorer(scoring)]
     if not scoring:
