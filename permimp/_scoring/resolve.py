@@ -9,7 +9,7 @@ from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.metrics import d2_tweedie_score, get_scorer_names, make_scorer, r2_score
 
 from permimp._data import Dataset, as_array, factorize, take_rows
-from permimp._models.model import Function, Model, classes_of
+from permimp._models.model import Model, classes_of
 from permimp._models.wrappers import (
     is_search,
     prediction_class,
@@ -152,7 +152,7 @@ def own_scorer(model: Model, data: Dataset, fitted: bool = True) -> Scorer:
     owner = score_owner(model.given)
     if _is_ranker_without_score(owner, data):
         return as_scorer("ndcg")
-    if isinstance(model, Function) or not hasattr(model.given, "score"):
+    if not hasattr(model.given, "score"):
         raise TypeError(
             f"{type(model.given).__name__} has no score method, so scoring is needed: "
             'for example scoring="r2", scoring="roc_auc", or '

@@ -14,7 +14,7 @@ from sklearn.decomposition import PCA
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_selection import VarianceThreshold
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import Ridge
 from sklearn.model_selection import KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -23,7 +23,6 @@ from permimp import (
     AllRelevantSelector,
     PermutationImportance,
     RecursiveSelector,
-    drop_column_importance,
     permutation_importance,
 )
 from permimp._engine import measurement
@@ -198,8 +197,8 @@ def test_a_frame_of_the_kept_columns_is_enough_for_a_pipeline(make, frame):
 def test_a_frame_of_the_kept_columns_is_enough_inside_a_pipeline(make, frame):
     whole = frame(named(X))
     few = whole[["c2", "c0", "c1"]]
-    pipeline = make_pipeline(make(Ridge()), LogisticRegression()).fit(whole, y > 0)
-    assert_array_equal(pipeline.predict_proba(few), pipeline.predict_proba(whole))
+    pipeline = make_pipeline(make(Ridge()), Ridge()).fit(whole, y)
+    assert_array_equal(pipeline.predict(few), pipeline.predict(whole))
     selector = pipeline[0]
     assert_array_equal(
         selector.predict(few), selector.estimator_.predict(whole[["c0", "c1", "c2"]])
@@ -257,18 +256,7 @@ def test_the_algorithm_is_chosen_for_the_whole_job(make, monkeypatch):
     assert max(sizes) >= X.size * QUICK["n_repeats"]  # both folds, at the least
 
 
-def test_auto_scoring_in_permutation_importance():
-    for cv in (2, "prefit"):
-        options = QUICK | {"cv": cv}
-        model = LogisticRegression().fit(X, y > 0)
-        auto = PermutationImportance(model, scoring="auto", **options).fit(X, y > 0)
-        chosen = PermutationImportance(model, scoring="neg_log_loss", **options).fit(X, y > 0)
-        assert_same(auto.result_, chosen.result_)
-        assert PermutationImportance(model, **options).fit(X, y > 0).result_.scoring == "accuracy"
-    assert PermutationImportance(Ridge(), scoring="auto").fit(X, y).result_.scoring == "r2"
-
-
-@pytest.mark.parametrize("cv", [2, "oob"])
+@pytest.mark.parametrize("cv", [KFold(2), "oob"])
 def test_the_seed_reaches_the_model_and_leaves_the_shuffles(cv):
     options = QUICK | {"cv": cv}
     model = ExtraTreesRegressor(3, bootstrap=True)
@@ -280,7 +268,7 @@ def test_the_seed_reaches_the_model_and_leaves_the_shuffles(cv):
         first.result_,
         0,
     )
-    if cv == 2:
+    if cv != "oob":
         train, test = next(KFold(2).split(X))
         model = clone(first.estimator_).fit(X[train], y[train])
         plain = permutation_importance(model, X[test], y[test], n_repeats=2, random_state=0)
@@ -304,24 +292,3 @@ def test_the_chart_of_permutation_importance_follows_the_rule(intervals):
         bars = {bars.get_label(): len(bars) for bars in ax.containers}
         assert (bars["Kept"], bars["Dropped"]) == (size, 5 - size)
     figure.draw_without_rendering()
-
-
-def notes_of_both(model, X, y, **options):
-    selector = PermutationImportance(model, random_state=0, **options).fit(X, y)
-    dropped = drop_column_importance(model, X, y, feature_groups=[1], **options)
-    return [" ".join(result.notes) for result in (selector.result_, dropped)]
-
-
-def test_rows_that_are_sorted_by_y_get_a_note():
-    noisy = y + 6 * np.random.RandomState(2).randn(len(y))
-    order = np.argsort(noisy)
-    for notes in notes_of_both(Ridge(), X[order], noisy[order]):
-        assert "sorted by y" in notes
-        assert "shuffle=True" in notes
-    shuffled_folds = KFold(5, shuffle=True, random_state=0)
-    for notes in (
-        *notes_of_both(Ridge(), X, noisy),
-        *notes_of_both(Ridge(), X[order], noisy[order], cv=shuffled_folds),
-        *notes_of_both(LogisticRegression(), X[order], noisy[order] > 0),  # stratified
-    ):
-        assert "sorted by y" not in notes

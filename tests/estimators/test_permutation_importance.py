@@ -54,7 +54,7 @@ def test_conventions(estimator, check):
 
 
 def test_each_fold_is_measured_on_its_held_out_rows():
-    selector = PermutationImportance(Ridge(), cv=3, n_repeats="exact").fit(X, y, WEIGHTS)
+    selector = PermutationImportance(Ridge(), cv=KFold(3), n_repeats="exact").fit(X, y, WEIGHTS)
     result = selector.result_
     for k, (train, test) in enumerate(KFold(3).split(X)):
         model = Ridge().fit(X[train], y[train], WEIGHTS[train])

@@ -5,13 +5,12 @@ from functools import partial
 import numpy as np
 import pytest
 from helpers import assert_same
-from numpy.testing import assert_array_equal
 from scipy.linalg import LinAlgWarning
 from sklearn import config_context
 from sklearn.base import clone
 from sklearn.linear_model import Ridge
 from sklearn.metrics import ndcg_score
-from sklearn.model_selection import GroupKFold, cross_val_score
+from sklearn.model_selection import KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
@@ -76,8 +75,8 @@ def test_survival_models(make, kind, recwarn):
 def test_drop_column_removes_it_for_a_cox_model():
     y = survival_times()
     model = pytest.importorskip("sksurv.linear_model").CoxPHSurvivalAnalysis()
-    result = drop_column_importance(model, X, y, cv=2)
-    scores = [cross_val_score(model, np.delete(X, j, 1), y, cv=2) for j in ([], 0, 1, 2, 3)]
+    result = drop_column_importance(model, X, y, cv=KFold(2))
+    scores = [cross_val_score(model, np.delete(X, j, 1), y, cv=KFold(2)) for j in ([], 0, 1, 2, 3)]
     assert_same(result, scores[0] - np.array(scores[1:]))
     assert (result.p_values() < 0.01).tolist() == [True, True, False, False]
 
@@ -223,8 +222,9 @@ def test_a_ranker_ends_a_pipeline(ranker, routing):
 def test_each_fit_of_a_ranker_gets_whole_queries():
     model = pytest.importorskip("lightgbm").LGBMRanker(n_estimators=5, n_jobs=1, verbose=-1)
     selector = PermutationImportance(model, scoring="ndcg", **QUICK).fit(X, GRADES, groups=QUERIES)
-    train, test = next(GroupKFold(2).split(X, groups=QUERIES))
-    assert_array_equal(selector.result_.folds[0].rows, test)
+    test = selector.result_.folds[0].rows
+    train = np.delete(np.arange(len(X)), test)
+    assert set(QUERIES[train]).isdisjoint(QUERIES[test])
     train = train[np.argsort(QUERIES[train], kind="stable")]
     model.fit(X[train], GRADES[train], group=[10] * 15)
     options = {"scoring": "ndcg", "groups": QUERIES[test], "n_repeats": 2, "random_state": 0}

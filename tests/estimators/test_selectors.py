@@ -184,7 +184,7 @@ def test_a_model_without_y(make):
     [
         (LogisticRegression(), np.where(y > 0, "yes", "no"), "neg_log_loss"),
         (LogisticRegression(), np.digitize(y, [-1, 1]) * 5, "neg_log_loss"),
-        (RidgeClassifier(), y > 0, "accuracy"),
+        (RidgeClassifier(), y > 0, "roc_auc"),
         (KNeighborsClassifier(), X[:, :2] > 0, "accuracy"),
         (Ridge(), X[:, :2] + y[:, None], "r2"),
     ],
