@@ -1,12 +1,14 @@
 """From ``feature_groups`` in any form to one mapping from name to column positions."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from itertools import chain, islice
 from typing import Any, TypeAlias
 
 import numpy as np
+from sklearn.compose import make_column_selector
 
 from permimp._data.table import Table
 from permimp._utils.arrays import Array
@@ -32,14 +34,11 @@ def resolve_groups(
             f"{feature_groups!r}. For one group, write feature_groups=[{feature_groups!r}]."
         )
 
-    positions = column_positions(table, names)
+    reader = GroupReader(table, names, "feature_groups")
     if isinstance(feature_groups, Mapping):
-        named = [
-            (str(name), _columns(item, name, positions, len(names)))
-            for name, item in feature_groups.items()
-        ]
+        named = [(str(name), reader.columns(item, name)) for name, item in feature_groups.items()]
     else:
-        groups = [_columns(item, item, positions, len(names)) for item in _ordered(feature_groups)]
+        groups = [reader.columns(item, item) for item in _ordered(feature_groups)]
         titles = unique_names(name_group([names[j] for j in columns]) for columns in groups)
         named = list(zip(titles, groups, strict=True))
     if not named:
@@ -47,11 +46,65 @@ def resolve_groups(
     if complete:
         rest = np.setdiff1d(np.arange(len(names)), np.concatenate([c for _, c in named]))
         named += [(names[j], np.array([j])) for j in rest]
-    _check_unique(
+    check_unique(
         [name for name, _ in named],
         "groups in feature_groups" + (", counting the columns in no group," if complete else ""),
     )
     return dict(named)
+
+
+class GroupReader:
+    """Finds the columns of each group in the caller's ``argument``."""
+
+    def __init__(self, table: Table, names: list[str], argument: str) -> None:
+        self._table = table
+        self._names = names
+        self._argument = argument
+        self._positions = column_positions(table, names)
+
+    def columns(self, item: Any, group: Any) -> Array:
+        """Return the distinct positions of an item's columns. Errors call it ``group``."""
+        where = f"The group {group!r} in {self._argument}"
+        found = list(dict.fromkeys(self._find(item, where)))
+        if not found:
+            raise ValueError(f"{where} is empty; give it a column.")
+        return np.array(found)
+
+    def _find(self, item: Any, where: str) -> Iterator[int]:
+        n_columns = len(self._names)
+        if isinstance(item, slice):
+            item = range(n_columns)[item]
+        is_label = (
+            isinstance(item, tuple)
+            and not any(map(is_integer, item))
+            and _is_key(item, self._positions)
+        )
+        rest = iter(_ordered(item) if is_collection(item) and not is_label else [item])
+        members = [*islice(rest, n_columns + 1)]  # a huge range is refused before it is written out
+        if len(members) == n_columns and all(isinstance(m, bool | np.bool_) for m in members):
+            members = np.flatnonzero(members).tolist()
+        for member in chain(members, rest):
+            if isinstance(member, re.Pattern):
+                yield from self._match(member, where)
+            elif callable(member) and not _is_key(member, self._positions):
+                yield from self._find(self._call(member), where)
+            else:
+                yield find_column(member, self._positions, n_columns, where)
+
+    def _match(self, pattern: re.Pattern[str], where: str) -> list[int]:
+        found = [j for j, name in enumerate(self._names) if pattern.search(name)]
+        if not found:
+            raise ValueError(
+                f"{where} has the pattern {pattern.pattern!r}, which matches no column. The "
+                f"columns are {listing(self._names)}."
+            )
+        return found
+
+    def _call(self, function: Any) -> Any:
+        chosen = function(self._table.rows())
+        if isinstance(function, make_column_selector):  # its integers are labels, not positions
+            return [str(label) if is_integer(label) else label for label in chosen]
+        return chosen
 
 
 def check_disjoint(groups: Groups, names: list[str]) -> None:
@@ -93,32 +146,14 @@ def column_names(feature_names: Any, table: Table) -> list[str]:
         raise ValueError(
             f"feature_names has {len(names)} names but X has {table.n_columns} columns."
         )
-    _check_unique(names, "entries of feature_names")
+    check_unique(names, "entries of feature_names")
     return names
 
 
-def _check_unique(names: list[str], what: str) -> None:
+def check_unique(names: list[str], what: str) -> None:
     repeated = [name for name, count in Counter(names).items() if count > 1]
     if repeated:
         raise ValueError(f"Two {what} have the same name: {listing(repeated)}. Rename one.")
-
-
-def _columns(item: Any, group: Any, positions: dict[Any, int], n_columns: int) -> Array:
-    """Return the distinct positions of one group's columns."""
-    if isinstance(item, slice):
-        item = range(n_columns)[item]
-    is_label = (
-        isinstance(item, tuple) and not any(map(is_integer, item)) and _is_key(item, positions)
-    )
-    rest = iter(_ordered(item) if is_collection(item) and not is_label else [item])
-    members = [*islice(rest, n_columns + 1)]  # a huge range is refused before it is written out
-    if len(members) == n_columns and all(isinstance(m, bool | np.bool_) for m in members):
-        members = np.flatnonzero(members).tolist()
-    if not members:
-        raise ValueError(f"The group {group!r} in feature_groups is empty; give it a column.")
-    where = f"The group {group!r} in feature_groups"
-    found = (find_column(member, positions, n_columns, where) for member in chain(members, rest))
-    return np.array(list(dict.fromkeys(found)))
 
 
 def find_column(column: Any, positions: dict[Any, int], n_columns: int, where: str) -> int:
