@@ -1,19 +1,17 @@
 """The errors of one measurement: which it gets, why it has none, and those from disjoint parts."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from permimp._data import as_array, factorize
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.measurement import Measurement
-from permimp._inference import cautions
 from permimp._inference.standard_errors import (
     Evidence,
     SamplingVariance,
-    has_enough_labels,
     part_variance,
+    why_labels_are_too_few,
 )
 from permimp._results.records import Errors
 from permimp._scoring.metrics.metric import Metric
@@ -35,10 +33,11 @@ def describe_errors(
     """Return the errors of one metric, or why it has none, and the notes on them."""
     shortage = why_no_errors(draws, metric)
     if sampling is not None and not shortage:
-        errors = Errors.of(sampling, takes_mirror=True)
-        if draws.units(0) is not None:  # folds pool these scores only if they are of rows
-            errors = replace(errors, serial=np.zeros(len(inputs.groups)))
-        return errors, _cautions(sampling, inputs, draws, metric)
+        by_row = draws.units(0) is None or not draws.shared
+        widened = sampling.widened_for_order(inputs.data, inputs.groups, by_row)
+        errors = Errors.of(sampling, takes_mirror=True, widened=widened)
+        reason = why_labels_are_too_few(inputs.data.labels)
+        return errors.withheld(reason) if reason else errors, []
 
     if not options.intervals:
         reason = 'It was measured with intervals=False. Use "auto" or True.'
@@ -48,24 +47,6 @@ def describe_errors(
             "Measure again with intervals=True."
         )
     return Errors(missing_because=reason, takes_mirror=True), []
-
-
-def _cautions(
-    sampling: SamplingVariance, inputs: CheckedInputs, draws: Draws, metric: Metric
-) -> list[str]:
-    names = list(inputs.groups)
-    labels = inputs.data.labels
-    by_label = has_enough_labels(labels)
-    units = draws.units(0)
-    notes = cautions.few_rows(draws.n_rows, units, metric.class_sizes, metric.n_events)
-    if units is None or by_label:  # if not, the sampler's units are the evidence
-        notes += cautions.about_labels(labels)
-    notes += cautions.dominant_rows(sampling, names, by_label)
-    if isinstance(draws, BlockDraws):
-        notes += cautions.short_blocks(sampling.serial, names)
-    if units is None:
-        notes += cautions.ordered_rows(sampling.serial, names)
-    return notes
 
 
 def why_no_errors(draws: Draws, metric: Metric) -> str:

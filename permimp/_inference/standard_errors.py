@@ -9,17 +9,25 @@ from typing import Any, Self
 
 import numpy as np
 
-from permimp._data import Dataset, RowLabels
-from permimp._inference.row_order import RowOrder, serial_score_of_blocks
+from permimp._data import Dataset, Groups, RowLabels
+from permimp._inference.row_order import (
+    N_STRETCHES,
+    RowOrder,
+    coarser,
+    depends_on_order,
+    long_run_variance,
+    serial_score_of_blocks,
+    stretch_sums,
+)
 from permimp._utils.arrays import Array, slices
 
 N_BATCHES = 97  # a prime, so that no common period of the rows lines up with the batches
-LEAST_LABELS = 20  # with fewer in all, each row counts as evidence instead
+LEAST_LABELS = 5  # of ``groups``, for a standard error
 _AT_ONCE = 2**15  # terms, so that they stay in the cache
 
 
 def has_enough_labels(labels: RowLabels | None) -> bool:
-    """Tell whether ``groups`` was given, with enough labels for each to be a unit of evidence."""
+    """Tell whether ``groups`` was given, with enough labels for a standard error."""
     return labels is not None and labels.n_labels >= LEAST_LABELS
 
 
@@ -33,7 +41,7 @@ class Evidence:
     @classmethod
     def of(cls, data: Dataset) -> Self:
         labels = data.labels
-        if labels is not None and has_enough_labels(labels) and np.ptp(labels.codes) > 0:
+        if labels is not None and np.ptp(labels.codes) > 0:
             return cls(labels=labels.codes)
         return cls(row_order=RowOrder.of(data))
 
@@ -44,10 +52,11 @@ class SamplingVariance:
 
     variance: Array
     dof: Array
-    top_share: Array  # the share of the variance that comes from the most extreme row or unit
     skew: Array  # of the importance
     serial: Array  # how alike neighbouring rows or units are, as a standard normal score
     batches: Array  # groups × N_BATCHES: sums of the terms, which show how the groups covary
+    stretches: Array  # groups × N_STRETCHES: the importance's error, by stretch of the rows
+    noise: Array  # of shuffling, which the terms show once more than the variance has it
 
     @classmethod
     def stack(cls, parts: Sequence[Self]) -> Self:
@@ -66,17 +75,21 @@ class SamplingVariance:
     @classmethod
     def _of_rows(cls, terms: Array, divisor: int, evidence: Evidence) -> Self:
         n_groups, n_rows = terms.shape
-        sums_of_squares, top_share, skew = moments(terms)
+        sums_of_squares, skew = moments(terms)
         serial = np.zeros(n_groups)
+        stretches = np.zeros((n_groups, N_STRETCHES))
         if evidence.row_order is not None:
-            serial = evidence.row_order.serial_scores(terms, sums_of_squares)
+            arranged = evidence.row_order.arrange(terms)
+            serial = evidence.row_order.serial_scores(arranged, sums_of_squares)
+            stretches = stretch_sums(arranged) / divisor
         return cls(
             variance=sums_of_squares * n_rows / max(n_rows - 1, 1) / divisor**2,
             dof=np.full(n_groups, n_rows - 1.0),
-            top_share=top_share,
             skew=skew,
             serial=serial,
             batches=_batch_sums(terms),
+            stretches=stretches,
+            noise=np.zeros(n_groups),
         )
 
     @classmethod
@@ -88,33 +101,64 @@ class SamplingVariance:
         """
         shares = np.bincount(label_of_row) / len(label_of_row)
         sums = np.array([np.bincount(label_of_row, values) for values in terms])
-        _, top_share, skew = moments(sums)
+        _, skew = moments(sums)
         sums /= np.sqrt(1 - shares)
         # A label is in the same batch in every fold, which shows how the folds covary.
         batches = [np.bincount(numbers % N_BATCHES, values, N_BATCHES) for values in sums]
         return cls(
             variance=np.square(sums).sum(axis=1) / divisor**2,
             dof=np.full(len(terms), max(effective_count(label_of_row) - 1, 1)),
-            top_share=top_share,
             skew=skew,
             serial=np.zeros(len(terms)),
             batches=np.array(batches),
+            stretches=np.zeros((len(terms), N_STRETCHES)),
+            noise=np.zeros(len(terms)),
         )
 
     @classmethod
-    def of_units(cls, terms: Array, units: Iterable[Any], divisor: int, shared: bool) -> Self:
+    def of_units(
+        cls,
+        terms: Array,
+        units: Iterable[Any],
+        divisor: int,
+        shared: bool,
+        evidence: Evidence | None = None,
+    ) -> Self:
         """Count each of a sampler's cells or blocks once.
 
-        Unless all groups have the same units (``shared``), batches are made of rows.
+        Unless all groups have the same units (``shared``), batches and neighbours are rows.
         """
         found = []
         for values, unit_of_row in zip(terms, units, strict=True):
             sums = np.bincount(unit_of_row, values)
-            sampling = cls._of_rows(sums[None], divisor, Evidence())
-            batches = sampling.batches if shared else _batch_sums(values[None])
-            serial = np.array([serial_score_of_blocks(sums)])
-            found.append(replace(sampling, serial=serial, batches=batches))
+            by_unit = cls._of_rows(sums[None], divisor, Evidence())
+            by_row = cls._of_rows(values[None], divisor, evidence or Evidence())
+            serial = np.array([serial_score_of_blocks(sums)]) if shared else by_row.serial
+            batches = by_unit.batches if shared else by_row.batches
+            found.append(
+                replace(by_unit, serial=serial, batches=batches, stretches=by_row.stretches)
+            )
         return cls.stack(found)
+
+    def widened_for_order(self, data: Dataset, groups: Groups, by_row: bool = True) -> Self:
+        """Allow for rows that are like their neighbours, in the groups where they are.
+
+        Without ``by_row``, the variance counts a sampler's units, which may allow for it already.
+        """
+        if not self.stretches.any():
+            return self
+        plain = self.variance + self.noise
+        variance, n_waves, is_inflated = long_run_variance(self.stretches, plain, self.dof + 1)
+        ordered = depends_on_order(data, groups, self.serial, is_inflated, by_row=by_row)
+        _, skew = moments(coarser(self.stretches, n_waves + 1))
+        return replace(
+            self,
+            variance=np.where(
+                ordered, np.fmax(variance - self.noise, self.variance), self.variance
+            ),
+            dof=np.where(ordered, np.minimum(n_waves, self.dof), self.dof),
+            skew=np.where(ordered, np.maximum(skew, self.skew), self.skew),
+        )
 
     def or_larger(self, other: Self) -> Self:
         """For each group, take the larger of two variances. The batches stay those of the first."""
@@ -123,10 +167,20 @@ class SamplingVariance:
             self,
             variance=np.where(larger, other.variance, self.variance),
             dof=np.where(larger, other.dof, self.dof),
-            top_share=np.where(larger, other.top_share, self.top_share),
             skew=np.where(larger, other.skew, self.skew),
-            serial=np.where(larger, other.serial, self.serial),
         )
+
+
+def why_labels_are_too_few(labels: RowLabels | None) -> str:
+    """Say why the labels of these rows, from ``groups``, give no standard error, if so."""
+    count = LEAST_LABELS if labels is None else np.count_nonzero(np.bincount(labels.codes))
+    if count >= LEAST_LABELS:
+        return ""
+    return (
+        f"Each label in groups is one piece of evidence, and these rows have {count}. A standard "
+        f"error needs at least {LEAST_LABELS}. For errors that hold only within these labels, "
+        "leave groups out."
+    )
 
 
 def effective_count(labels: Array) -> float:
@@ -135,16 +189,13 @@ def effective_count(labels: Array) -> float:
     return 1 / np.square(shares).sum()
 
 
-def moments(terms: Array) -> tuple[Array, Array, Array]:
-    """Return each group's sum of squares, the largest square's share, and the skew of its sum."""
-    squares = np.square(terms)
-    totals = squares.sum(axis=1)
+def moments(terms: Array) -> tuple[Array, Array]:
+    """Return each group's sum of squares, and the skew of its sum."""
     with np.errstate(all="ignore"):
-        squares *= 1 / totals[:, None]  # so that the cubes do not overflow
-        top_share = squares.max(axis=1)
-        skew = np.einsum("gi,gi->g", squares, terms) / np.sqrt(totals)
-    known = np.isfinite(totals) & np.isfinite(top_share) & np.isfinite(skew)
-    return totals, np.where(known, top_share, 0), np.where(known, skew, 0)
+        totals = np.einsum("gi,gi->g", terms, terms)
+        scaled = terms * (1 / np.sqrt(totals))[:, None]  # so that the cubes do not overflow
+        skew = np.einsum("gi,gi,gi->g", scaled, scaled, scaled)
+    return totals, np.where(np.isfinite(skew), skew, 0)
 
 
 def _batch_sums(terms: Array) -> Array:
@@ -168,13 +219,13 @@ def scale_batches(batches: Array, errors: Array) -> Array:
 
 def difference_error(batches: Array, dofs: Array) -> tuple[float, float, float]:
     """Return the standard error, degrees of freedom and skew of one group minus another."""
-    sums_of_squares, _, skew = moments(batches[:1] - batches[1:])
+    sums_of_squares, skew = moments(batches[:1] - batches[1:])
     return np.sqrt(sums_of_squares[0]), min(dofs.min(), N_BATCHES - 1.0), skew[0]
 
 
 def without_double_noise(sampling: SamplingVariance, noise: Array) -> SamplingVariance:
     """Each pair of row and donor is in two rows' terms, so they show the shuffle noise twice."""
-    return replace(sampling, variance=np.maximum(sampling.variance - noise, noise))
+    return replace(sampling, variance=np.maximum(sampling.variance - noise, noise), noise=noise)
 
 
 def part_variance(drops: Array, means: Array) -> SamplingVariance:
@@ -184,4 +235,4 @@ def part_variance(drops: Array, means: Array) -> SamplingVariance:
     # If only the whole shows a drop and no part does, the drop is as uncertain as it is large.
     variance = np.where(drops.any(axis=1), sampling.variance, means**2)
     unknown = np.zeros(len(drops))  # so few parts tell nothing of the shape
-    return replace(sampling, variance=variance, top_share=unknown, skew=unknown)
+    return replace(sampling, variance=variance, skew=unknown)

@@ -2,35 +2,36 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from permimp._data import RowLabels
-from permimp._inference import cautions
-from permimp._inference.folds import (
-    LEAST_LABELS_IN_FOLD,
-    few_labels_factors,
-    pool_as_observations,
-    pool_separate,
-    pool_serial,
-    pool_shared_labels,
-    training_factor,
+from permimp._data import Dataset, RowLabels
+from permimp._inference.row_order import N_STRETCHES, is_sorted_by_target, stretch_bounds
+from permimp._inference.standard_errors import (
+    N_BATCHES,
+    Evidence,
+    SamplingVariance,
+    effective_count,
+    moments,
+    scale_batches,
+    why_labels_are_too_few,
 )
-from permimp._inference.standard_errors import has_enough_labels, moments, scale_batches
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, RowDetails
 from permimp._utils.arrays import Array
 
-_SHARED_TRAINING = (
-    "The folds share training rows, so the intervals are widened by a heuristic factor."
-)
+_Folds: TypeAlias = Sequence[tuple[Array, Array]]  # the training and the held-out rows of each
+
+_SHARED_ROWS_FACTOR = 1.35  # on the variance; tuned by simulation, with 5 folds
+_ROWS_PER_UNIT = 2  # with more, the errors count a sampler's units
+_LEAST_LABELS_IN_FOLD = 3  # for an error of its own: two labels always get equal sums
 
 
 def join_folds(
     results: Sequence[ImportanceResult],
-    folds: Sequence[tuple[Array, Array]],
-    labels: RowLabels | None = None,
+    folds: _Folds,
+    data: Any = None,
     *,
     of_learner: bool = False,
     notes: Sequence[str] = (),
@@ -38,17 +39,11 @@ def join_folds(
     """Put the folds' results side by side, with one standard error for their mean.
 
     The error is for these fitted models on fresh rows, or with ``of_learner`` for a refit.
-    ``labels`` are those of all the caller's rows, and ``notes`` are added to the folds' own.
+    ``data`` has all the caller's rows, and ``notes`` are added to those that all folds have.
     """
     first = results[0]
     common = [note for note in first.notes if all(note in fold.notes for fold in results)]
-    if all(fold.standard_error is not None for fold in results):
-        errors = _join_errors(results, folds, labels, of_learner)
-        common = _error_notes(common, results, errors, folds, labels, of_learner)
-    else:
-        reason = max(fold._errors.missing_because for fold in results)
-        errors = Errors(missing_because=reason, takes_mirror=first._errors.takes_mirror)
-
+    errors = _join_errors(results, folds, data, of_learner)
     row_details = _join_row_details(results)
     column = "fold" if first.importances.shape[1] == 1 else first._meaning.column
     return ImportanceResult(
@@ -83,78 +78,119 @@ def _join_row_details(results: Sequence[ImportanceResult]) -> RowDetails | None:
 
 
 def _join_errors(
-    results: Sequence[ImportanceResult],
-    folds: Sequence[tuple[Array, Array]],
-    labels: RowLabels | None,
-    of_learner: bool,
+    results: Sequence[ImportanceResult], folds: _Folds, data: Any, of_learner: bool
 ) -> Errors:
     parts = _each(results, "_errors")
+    takes_mirror = parts[0].takes_mirror
+    labels = data.labels if isinstance(data, Dataset) else data
     held_out = np.concatenate([test for _, test in folds])
-    errors = np.array(_each(parts, "standard_error"))
-    batches = np.array(_each(parts, "batches"))
-    serial = pool_serial(np.array(_each(parts, "serial")), held_out)
+    reason = why_labels_are_too_few(labels and labels.take(held_out))
+    lacking = [part.missing_because for part in parts if part.plain_variance is None]
+    if reason or lacking:
+        return Errors(missing_because=max(lacking, default=reason), takes_mirror=takes_mirror)
 
-    by_fold = []  # the labels that each fold holds out, if labels are the evidence
-    if labels is not None and has_enough_labels(labels) and len(folds) > 1:
-        by_fold = [np.unique(labels.codes[test]) for _, test in folds]
-    counts = np.array([len(own) for own in by_fold])
-    if by_fold and not of_learner:  # a refit has no donors
-        factors = few_labels_factors(counts)
-        errors = errors * factors[:, None]
-        batches = batches * factors[:, None, None]
-    pooled_batches = batches.sum(axis=0)
-
-    if (counts < LEAST_LABELS_IN_FOLD).any():
-        sampling = pool_as_observations(np.array(_each(results, "importances_mean")), held_out)
-        variance = sampling.variance
-        dof = sampling.dof
-        pooled_batches = sampling.batches
-        serial = sampling.serial
-    elif labels is not None and by_fold and np.bincount(np.concatenate(by_fold)).max() > 1:
-        variance, dof = pool_shared_labels(batches, labels.codes[held_out])
+    means = np.array(_each(results, "importances_mean"))
+    if labels is not None:
+        sampling = _pool_labels(parts, means, folds, labels, of_learner)
     else:
-        variance, dof = pool_separate(errors, np.array(_each(parts, "dof")), held_out)
+        sampling = _pool_separate(parts, _reuse(held_out))
+        if isinstance(data, Dataset):
+            stretches = _join_stretches(parts, means, folds, is_sorted_by_target(data))
+            groups = {name: np.array(columns) for name, columns in results[0].groups.items()}
+            by_row = bool(sampling.dof.min() * _ROWS_PER_UNIT >= len(np.unique(held_out)))
+            sampling = replace(sampling, stretches=stretches)
+            sampling = sampling.widened_for_order(data, groups, by_row)
+    variance = sampling.variance * training_factor(folds, of_learner)
+    return Errors.of(replace(sampling, variance=variance), takes_mirror)
 
-    standard_error = np.sqrt(variance * training_factor(folds, of_learner))
-    _, _, skew = moments(pooled_batches)  # it matters where the evidence is a few dozen labels
-    return Errors(
-        standard_error=standard_error,
-        dof=dof,
-        skew=skew.clip(0) if has_enough_labels(labels) else None,
-        batches=scale_batches(pooled_batches, standard_error),
-        serial=serial,
-        takes_mirror=parts[0].takes_mirror,
+
+def training_factor(folds: _Folds, of_learner: bool) -> float:
+    """Return a factor on the variance, since each fold's held-out rows train the other models.
+
+    An interval for the learner, and not for the fitted models, takes the factor of Nadeau and
+    Bengio: ``1 + K / (K - 1)`` for K folds.
+    """
+    if of_learner:
+        n_held_out = len(np.unique(np.concatenate([test for _, test in folds])))
+        return 1 + n_held_out / float(np.mean([len(train) for train, _ in folds]))
+    return _SHARED_ROWS_FACTOR if len(folds) > 1 else 1.0
+
+
+def _reuse(held_out: Array) -> float:
+    """Return how often a row is held out, on average. It is evidence only once."""
+    return len(held_out) / len(np.unique(held_out))
+
+
+def _plain_batches(part: Any) -> Array:
+    return scale_batches(part.batches, np.sqrt(part.plain_variance))
+
+
+def _pool_separate(parts: Sequence[Errors], reuse: float) -> SamplingVariance:
+    """Pool folds that are separate evidence."""
+
+    def total(field: str) -> Array:
+        return np.sum(_each(parts, field), axis=0)
+
+    count = len(parts)
+    variance = total("plain_variance") / count**2 * reuse
+    return SamplingVariance(
+        variance=variance,
+        dof=np.maximum((total("plain_dof") + count) / reuse - 1, 1),
+        skew=np.zeros(len(variance)),
+        serial=total("serial") / np.sqrt(count * reuse),
+        batches=np.sum([_plain_batches(part) for part in parts], axis=0),
+        stretches=np.zeros((len(variance), N_STRETCHES)),
+        noise=total("noise") / count**2,
     )
 
 
-def _error_notes(
-    common: list[str],
-    results: Sequence[ImportanceResult],
-    errors: Errors,
-    folds: Sequence[tuple[Array, Array]],
-    labels: RowLabels | None,
-    of_learner: bool,
-) -> list[str]:
-    """Replace the notes that hold for one fold's rows by those that hold for all of them."""
-    names = results[0].names
-    held_out = np.unique(np.concatenate([test for _, test in folds]))
-    notes = [
-        note
-        for note in common
-        if not (cautions.is_about_labels(note) or note.startswith(cautions.ORDERED_ROWS))
-        and not (note == cautions.FEW_ROWS_NOTE and len(held_out) >= cautions.FEW_ROWS)
-    ]
+def _join_stretches(parts: Sequence[Any], means: Array, folds: _Folds, is_sorted: bool) -> Array:
+    """Put the folds' stretches where they lie among all held-out rows.
 
-    if labels is not None:
-        notes += cautions.about_labels(labels.take(held_out))
-    if labels is not None and not of_learner:  # a refit has no donors
-        notes += cautions.few_labels_in_folds([labels.codes[test] for _, test in folds])
-    assert errors.serial is not None
-    notes += cautions.ordered_rows(errors.serial, names)
-    if of_learner or len(folds) > 1:
-        notes.append(_SHARED_TRAINING)
-    # With labels, a fold has too few of them to judge its own error.
-    if not of_learner and not has_enough_labels(labels):
-        means = np.array(_each(results, "importances_mean"))
-        notes += cautions.unstable_folds(means, np.array(_each(results, "standard_error")), names)
-    return notes
+    A fold's terms sum to 0, so how its importance differs from the others' is added, unless the
+    rows are sorted by y.
+    """
+    held_out = np.unique(np.concatenate([test for _, test in folds]))
+    ends = stretch_bounds(len(held_out))[1:]
+    joined = np.zeros((N_STRETCHES, means.shape[1]))
+    for part, offsets, (_, test) in zip(parts, means - means.mean(axis=0), folds, strict=True):
+        bounds = stretch_bounds(len(test))
+        middles = np.sort(test)[((bounds[:-1] + bounds[1:]) // 2).clip(max=len(test) - 1)]
+        shares = np.diff(bounds) / len(test) * (not is_sorted)
+        places = ends.searchsorted(held_out.searchsorted(middles), side="right")
+        np.add.at(joined, places, part.stretches.T + np.outer(shares, offsets))
+    return joined.T / len(folds)
+
+
+def _pool_labels(
+    parts: Sequence[Any], means: Array, folds: _Folds, labels: RowLabels, of_learner: bool
+) -> SamplingVariance:
+    """Pool folds in which each label of ``groups`` is one piece of evidence."""
+    held_out = np.concatenate([test for _, test in folds])
+    reuse = _reuse(held_out)
+    by_fold = [np.unique(labels.codes[test]) for _, test in folds]
+    counts = np.array([len(own) for own in by_fold])
+
+    if counts.min() < _LEAST_LABELS_IN_FOLD:  # each fold counts once
+        sampling = SamplingVariance.of((means - means.mean(axis=0)).T, len(means), Evidence())
+        dof = np.clip((sampling.dof + 1) / reuse - 1, 1, labels.n_labels - 1)
+        return replace(sampling, variance=sampling.variance * reuse, dof=dof)
+
+    # The k labels of a fold are also its donors, which costs a second degree of freedom. For a
+    # useless column that is constant within a label, the variance is too low by (k - 2) / (k - 1).
+    if not of_learner and len(folds) > 1:  # a refit has no donors
+        parts = [
+            replace(part, plain_variance=part.plain_variance * (count - 1) / (count - 2))
+            for part, count in zip(parts, counts, strict=True)
+        ]
+    sampling = _pool_separate(parts, reuse)
+    sums_of_squares, skew = moments(sampling.batches)
+    if np.bincount(np.concatenate(by_fold)).max() == 1:
+        return replace(sampling, skew=skew)
+
+    # Folds that hold out rows of the same label err in the same direction.
+    count = effective_count(labels.codes[held_out] % N_BATCHES)
+    if sampling.batches.any():  # a custom metric has only one batch for each of its few parts
+        count = min(count, int(sampling.batches.any(axis=0).sum()))
+    dof = np.full(len(skew), max(count - 1, 1.0))
+    return replace(sampling, variance=sums_of_squares / len(folds) ** 2, dof=dof, skew=skew)

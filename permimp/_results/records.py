@@ -1,7 +1,8 @@
 """The two private parts of a result: what its values are, and how sure they are."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple, Self, TypedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self, TypedDict
 
 import numpy as np
 
@@ -39,6 +40,7 @@ class Meaning:
     from_dict: bool = False  # the scorer returned a dict, in which this metric was an entry
     best: float | None = None  # the score of a perfect model, if the values are drops in score
     outputs: tuple[str, ...] = ()  # the names of what ``curves`` show, such as "class 2"
+    fingerprint: str = ""  # of the caller's y. Results with different ones are of different tables
     row_details: RowDetails | None = None
     curve_details: dict[str, CurveDetails] = field(default_factory=dict)
     # By name, the two groups of each interaction, or the two columns of each surface.
@@ -61,18 +63,54 @@ class Errors:
     dof: Array | None = None
     skew: Array | None = None  # of each importance; it stretches one end of the interval
     batches: Array | None = None  # sums over batches of rows, for ``difference``
-    serial: Array | None = None  # how alike neighbouring rows are, as a standard normal score
     missing_because: str = ""  # why there is no standard error, and the cure
     takes_mirror: bool = False  # ``p_values(method="mirror")`` applies
+    # Folds are pooled from these. They are the fields of a ``SamplingVariance``.
+    plain_variance: Array | None = None  # with no allowance for the order of the rows
+    plain_dof: Array | None = None
+    serial: Array | None = None
+    stretches: Array | None = None
+    noise: Array | None = None
 
     @classmethod
-    def of(cls, sampling: SamplingVariance, takes_mirror: bool = False) -> Self:
-        standard_error = np.sqrt(sampling.variance)
+    def of(
+        cls,
+        sampling: SamplingVariance,
+        takes_mirror: bool = False,
+        *,
+        widened: SamplingVariance | None = None,
+    ) -> Self:
+        """``widened`` is the same variance, with an allowance for the order of the rows."""
+        final = widened or sampling
+        standard_error = np.sqrt(final.variance)
         return cls(
             standard_error=standard_error,
-            dof=sampling.dof,
-            skew=sampling.skew.clip(0),
+            dof=final.dof,
+            skew=final.skew.clip(0),
             batches=scale_batches(sampling.batches, standard_error),
-            serial=sampling.serial,
             takes_mirror=takes_mirror,
+            plain_variance=sampling.variance,
+            plain_dof=sampling.dof,
+            serial=sampling.serial,
+            stretches=sampling.stretches,
+            noise=sampling.noise,
         )
+
+    @classmethod
+    def gather(cls, parts: Sequence[Self], places: Iterable[int]) -> Self:
+        """Take one group from each part, where it is at the given place."""
+        places = list(places)
+        joined: dict[str, Any] = {}
+        for name in vars(parts[0]):
+            values = [getattr(part, name) for part in parts]
+            if all(isinstance(value, np.ndarray) for value in values):
+                joined[name] = np.array([v[k] for v, k in zip(values, places, strict=True)])
+        return cls(
+            missing_because=max(part.missing_because for part in parts),
+            takes_mirror=parts[0].takes_mirror,
+            **joined,
+        )
+
+    def withheld(self, reason: str) -> Self:
+        """Give no standard error, but keep what folds are pooled from."""
+        return replace(self, standard_error=None, missing_because=reason)

@@ -87,7 +87,7 @@ def test_a_segment_gets_what_its_rows_alone_give(seed, scoring, max_samples, sam
             MODEL, X[rows], y[rows], sample_weight=weights[rows], **options
         )
         assert_same(result, alone)
-        assert_array_equal(result.standard_error, alone.standard_error)
+        assert_array_equal(result._errors.plain_variance, alone._errors.plain_variance)
         assert_array_equal(result.rows, rows[alone.rows])
 
 

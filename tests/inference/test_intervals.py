@@ -6,12 +6,10 @@ from coverage_study import Setting, rates
 from helpers import donors_of, make_data
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
-from scipy.signal import lfilter
 from sklearn import inspection
 from sklearn.cluster import KMeans
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import KFold
-from sklearn.tree import DecisionTreeRegressor
 
 from permimp import PermutationImportance, drop_column_importance, permutation_importance
 from permimp.samplers import Blocks, Shuffle, Within
@@ -36,7 +34,7 @@ def stretched(mean, error, terms, level=0.95):
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("scoring", [MSE, "r2"])
 def test_the_formula(scoring, weighted, exact):
-    n, w = len(y), np.linspace(0, 3, 80) if weighted else np.ones(80)
+    n, w = len(y), np.arange(80) * 37 % 80 / 26 if weighted else np.ones(80)
     donors = (np.arange(n) + np.arange(n)[:, None]) % n if exact else donors_of(Shuffle(), X)
     u, v = w * rises(donors), w * ((y - np.average(y, weights=w)) ** 2 if scoring == "r2" else 1)
     h = (u - u.mean() / v.mean() * v) / v.mean()
@@ -71,36 +69,6 @@ def test_blocks_count_as_rows_and_as_donors():
     assert_allclose(result.confidence_interval()[0], expected)
 
 
-def test_blocks_that_are_too_short_get_a_note():
-    rng = np.random.RandomState(0)
-    slow = lfilter([0.3], [1, -0.95], rng.randn(3000, 1), axis=0)
-    y, options = slow[:, 0] + rng.randn(3000), {"scoring": MSE, "random_state": 0}
-    short, long = (
-        permutation_importance(lambda X: X[:, 0], slow, y, sampler=Blocks(length), **options)
-        for length in (5, 100)
-    )
-    assert "still correlated for 'x0'" in short.notes[-1]
-    assert not any("still correlated" in note for note in long.notes)
-
-
-def test_folds_that_disagree_get_a_note():
-    X, y = make_data(n=1000)
-    tree, options = DecisionTreeRegressor(max_depth=2), {"random_state": 0}
-    twins = np.c_[X, X[:, 0] + 0.01 * X[:, 2]]
-    assert (
-        "disagree on 'x0'" in PermutationImportance(tree, **options).fit(twins, y).result_.notes[-1]
-    )
-    assert "disagree" not in PermutationImportance(Ridge(), **options).fit(X, y).result_.notes[-1]
-
-
-def test_a_rare_class_gets_a_note():
-    X, y = make_data(n=300)
-    model = LogisticRegression().fit(X, y > 4)
-    rare, common = (permutation_importance(model, X, y > k, scoring="roc_auc") for k in (4, 0))
-    assert "rows in a class" in rare.notes[0]
-    assert not any("rows in a class" in note for note in common.notes)
-
-
 @pytest.mark.parametrize(
     ("setting", "n_trials"),
     [
@@ -126,7 +94,7 @@ def test_repeated_splits_are_no_new_evidence():
     pooled = np.mean([fold.standard_error**2 for fold in once.folds], axis=0) / 4
     assert_allclose(once.standard_error**2, pooled * 1.35)
     assert_allclose(thrice.confidence_interval(), once.confidence_interval())
-    assert any("heuristic" in note for note in once.notes)
+    assert not once.notes
 
 
 def test_intervals_never_change_the_importances():
@@ -169,7 +137,7 @@ def test_too_little_evidence_is_an_error_not_a_number():
             permutation_importance(model, X, y == y.max(), scoring=scoring, intervals=True)
 
 
-def test_an_unused_column_and_the_cautions():
+def test_an_unused_column():
     heavy = X.copy()
     heavy[0, 0] = 99
     result = permutation_importance(
@@ -177,8 +145,6 @@ def test_an_unused_column_and_the_cautions():
     )
     assert result.confidence_interval()[1].tolist() == [0, 0]
     assert result.p_values()[1] == 1
-    assert "under 200 rows" in result.notes[-2]
-    assert "dominate 'x0'" in result.notes[-1]
 
 
 def test_corrections():
