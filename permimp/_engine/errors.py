@@ -12,6 +12,7 @@ from permimp._inference.standard_errors import (
     SamplingVariance,
     part_variance,
     why_labels_are_too_few,
+    with_outside_donors,
 )
 from permimp._results.records import Errors
 from permimp._scoring.metrics.metric import Metric
@@ -29,12 +30,15 @@ def describe_errors(
     draws: Draws,
     metric: Metric,
     sampling: SamplingVariance | None,
+    means: Array | None = None,
 ) -> tuple[Errors, list[str]]:
     """Return the errors of one metric, or why it has none, and the notes on them."""
     shortage = why_no_errors(draws, metric)
     if sampling is not None and not shortage:
         by_row = draws.units(0) is None or not draws.shared
         widened = sampling.widened_for_order(inputs.data, inputs.groups, by_row)
+        if means is not None and not draws.crosses_units and draws.units(0) is None:
+            widened = with_outside_donors(widened, means, draws.n_rows / inputs.data.n_given)
         errors = Errors.of(sampling, takes_mirror=True, widened=widened)
         reason = why_labels_are_too_few(inputs.data.labels)
         return errors.withheld(reason) if reason else errors, []

@@ -228,6 +228,17 @@ def without_double_noise(sampling: SamplingVariance, noise: Array) -> SamplingVa
     return replace(sampling, variance=np.maximum(sampling.variance - noise, noise), noise=noise)
 
 
+def with_outside_donors(sampling: SamplingVariance, means: Array, share: Any) -> SamplingVariance:
+    """Add what rows do as donors, where the terms only show what they do as themselves.
+
+    A row does at most as much in the one role as in the other, which doubles its term. For a
+    normal column in a linear model, it adds 1.5 times the squared importance for each piece of
+    evidence. ``share`` is how many of the donors are among the measured rows, from 0 to 1.
+    """
+    added = np.fmin(3 * sampling.variance, 1.5 * np.square(means.clip(0)) / (sampling.dof + 1))
+    return replace(sampling, variance=sampling.variance + share * added)
+
+
 def part_variance(drops: Array, means: Array) -> SamplingVariance:
     """Take the drops (groups × parts) of disjoint parts of the rows."""
     terms = drops - drops.mean(axis=1, keepdims=True)

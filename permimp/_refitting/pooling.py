@@ -16,6 +16,7 @@ from permimp._inference.standard_errors import (
     moments,
     scale_batches,
     why_labels_are_too_few,
+    with_outside_donors,
 )
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, RowDetails
@@ -34,16 +35,18 @@ def join_folds(
     data: Any = None,
     *,
     of_learner: bool = False,
+    outside_donors: Array | None = None,
     notes: Sequence[str] = (),
 ) -> ImportanceResult:
     """Put the folds' results side by side, with one standard error for their mean.
 
     The error is for these fitted models on fresh rows, or with ``of_learner`` for a refit.
     ``data`` has all the caller's rows, and ``notes`` are added to those that all folds have.
+    ``outside_donors`` marks the groups whose donors came from all rows, and not from the part.
     """
     first = results[0]
     common = [note for note in first.notes if all(note in fold.notes for fold in results)]
-    errors = _join_errors(results, folds, data, of_learner)
+    errors = _join_errors(results, folds, data, of_learner, outside_donors)
     row_details = _join_row_details(results)
     column = "fold" if first.importances.shape[1] == 1 else first._meaning.column
     return ImportanceResult(
@@ -78,7 +81,11 @@ def _join_row_details(results: Sequence[ImportanceResult]) -> RowDetails | None:
 
 
 def _join_errors(
-    results: Sequence[ImportanceResult], folds: _Folds, data: Any, of_learner: bool
+    results: Sequence[ImportanceResult],
+    folds: _Folds,
+    data: Any,
+    of_learner: bool,
+    outside_donors: Array | None,
 ) -> Errors:
     parts = _each(results, "_errors")
     takes_mirror = parts[0].takes_mirror
@@ -100,11 +107,28 @@ def _join_errors(
             by_row = bool(sampling.dof.min() * _ROWS_PER_UNIT >= len(np.unique(held_out)))
             sampling = replace(sampling, stretches=stretches)
             sampling = sampling.widened_for_order(data, groups, by_row)
-    variance = sampling.variance * training_factor(folds, of_learner)
+    if outside_donors is not None:
+        sampling = with_outside_donors(sampling, means.mean(axis=0), outside_donors)
+    variance = sampling.variance * _training_factor(folds, of_learner)
     return Errors.of(replace(sampling, variance=variance), takes_mirror)
 
 
-def training_factor(folds: _Folds, of_learner: bool) -> float:
+def widen_for_training(
+    result: ImportanceResult, folds: _Folds, of_learner: bool = False
+) -> ImportanceResult:
+    """Turn the errors of one measurement of all the folds' held-out rows into those of folds."""
+    errors = result._errors
+    if errors.standard_error is None or errors.batches is None:
+        return result
+    reuse = _reuse(np.concatenate([test for _, test in folds]))
+    factor = np.sqrt(reuse * _training_factor(folds, of_learner))
+    errors = replace(
+        errors, standard_error=errors.standard_error * factor, batches=errors.batches * factor
+    )
+    return replace(result, standard_error=errors.standard_error, _errors=errors)
+
+
+def _training_factor(folds: _Folds, of_learner: bool) -> float:
     """Return a factor on the variance, since each fold's held-out rows train the other models.
 
     An interval for the learner, and not for the fitted models, takes the factor of Nadeau and
