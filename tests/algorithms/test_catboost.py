@@ -230,6 +230,13 @@ def test_a_level_that_catboost_refuses_gives_its_error(model, data):
         permutation_importance(model, X, data[1])
 
 
+@pytest.mark.parametrize(("start", "end"), [(0, 2), (0, 9), (11, 14), (29, 30)])
+def test_a_shrunk_model(model, data, start, end):
+    shrunk = model.copy()
+    shrunk.shrink(end, start)
+    assert_reads(shrunk, data[0])
+
+
 def test_extra_donors(model, data):
     assert_reads(model, data[0], extra=houses(40, seed=2, n_towns=12)[0])
 

@@ -126,40 +126,34 @@ class Features:
         if not statistics:
             return
         self._reserve(len(saved.data) - saved.core_end)  # our keys take about as much as these
+        # After ``shrink``, a model keeps tables that no tree needs, on features that are gone.
+        tables = {
+            _read_source(table.table("source", _SOURCE)): table
+            for table in _tables_of_counts(saved)
+        }
         known = {}
-        for table in _tables_of_counts(saved):
-            source = self._read_source(table.table("source", _SOURCE))
-            slots = table.array("slots", np.uint8).view(_SLOT)
-            slots = slots[slots["key"] != _EMPTY_SLOT]
-            counts = _Counts(table, source.type, rows=slots["row"])
-            known[source] = Combination(list(source.parts), slots["key"].copy()), counts
-
         for statistic in statistics:
             formula = statistic.table("formula", _FORMULA)
-            combination, counts = known[self._read_source(formula.table("source", _SOURCE))]
+            source = _read_source(formula.table("source", _SOURCE))
+            if source not in known:
+                slots = tables[source].array("slots", np.uint8).view(_SLOT)
+                slots = slots[slots["key"] != _EMPTY_SLOT]
+                counts = _Counts(tables[source], source.type, rows=slots["row"])
+                known[source] = Combination(self._parts(source), slots["key"].copy()), counts
+            combination, counts = known[source]
             self._reserve(_RESULT_BYTES * len(combination.keys))
-            self._add(
-                combination, counts.results(formula), statistic.array("borders", "<f4").copy()
-            )
-        self.combinations += [
-            combination for combination, _ in known.values() if combination.columns
-        ]
+            borders = statistic.array("borders", "<f4").copy()
+            self._add(combination, counts.results(formula), borders)
+        self.combinations += [combination for combination, _ in known.values()]
 
-    def _read_source(self, source: FlatTable) -> "_Source":
-        combination = source.table("combination", _COMBINATION)
-        parts = []
-        for index in combination.array("categories", "<i4").tolist():
-            parts.append(Part(self._category_input[index], LEVEL))
-        for index, border in combination.array("numeric_tests", _NUMERIC_TEST).tolist():
+    def _parts(self, source: "_Source") -> list[Part]:
+        parts = [Part(self._category_input[index], LEVEL) for index in source.categories]
+        for index, border in source.numeric_tests:
             number = self._number_input[index]
             parts.append(Part(number, ABOVE, self._borders[number].tolist().index(border)))
-        for index, level in combination.array("one_hot_tests", _ONE_HOT_TEST).tolist():
+        for index, level in source.one_hot_tests:
             parts.append(Part(self._category_input[index], EQUAL, level))
-        return _Source(
-            parts=tuple(parts),
-            type=source.number("type", "b"),
-            target_grouping=source.number("target_grouping", "<i"),
-        )
+        return parts
 
     def read_inputs(self, table: Table) -> Array:
         """Return the inputs of a table like X, as inputs × rows."""
@@ -179,9 +173,22 @@ class Features:
 class _Source(NamedTuple):
     """What tells one table of counts from another."""
 
-    parts: tuple[Part, ...]
+    categories: tuple[int, ...]
+    numeric_tests: tuple[tuple[int, float], ...]
+    one_hot_tests: tuple[tuple[int, int], ...]
     type: int
     target_grouping: int  # a model may cut its target into classes in several ways
+
+
+def _read_source(source: FlatTable) -> _Source:
+    combination = source.table("combination", _COMBINATION)
+    return _Source(
+        categories=tuple(combination.array("categories", "<i4").tolist()),
+        numeric_tests=tuple(combination.array("numeric_tests", _NUMERIC_TEST).tolist()),
+        one_hot_tests=tuple(combination.array("one_hot_tests", _ONE_HOT_TEST).tolist()),
+        type=source.number("type", "b"),
+        target_grouping=source.number("target_grouping", "<i"),
+    )
 
 
 class _Counts:
