@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import joblib
@@ -21,6 +21,7 @@ from permimp._utils.checks import check_count, is_integer
 
 _LOOKS_LARGE = 2**20  # bytes
 _BATCHES_PER_WORKER = 4
+_TORCH_DEVICES = ("cpu", "cuda")
 
 
 class _Shipment:
@@ -29,6 +30,7 @@ class _Shipment:
     def __init__(self, function: Callable[..., Any], n_threads: int) -> None:
         self.function = function
         self.config = get_config()
+        self.torch_modes = _torch_modes()
         self.cancelled = False
         self.process = os.getpid()
         openmp = _thread_pools().select(user_api="openmp").info()
@@ -36,6 +38,22 @@ class _Shipment:
 
     def __sizeof__(self) -> int:
         return _LOOKS_LARGE
+
+
+def _torch_modes() -> list[Callable[[], Any]]:
+    """List the caller's PyTorch modes, such as ``no_grad``. Each thread has its own."""
+    torch = sys.modules.get("torch")
+    modes: list[Callable[[], Any]] = []
+    if torch is None:
+        return modes
+    if torch.is_inference_mode_enabled():
+        modes.append(torch.inference_mode)
+    if not torch.is_grad_enabled():
+        modes.append(torch.no_grad)
+    if hasattr(torch, "get_autocast_dtype"):  # since PyTorch 2.4
+        for device in filter(torch.is_autocast_enabled, _TORCH_DEVICES):
+            modes.append(partial(torch.autocast, device, torch.get_autocast_dtype(device)))
+    return modes
 
 
 _running: ContextVar[_Shipment] = ContextVar("shipment")
@@ -52,6 +70,8 @@ def _work(shipment: _Shipment, *arguments: Any) -> Any:
         stack.callback(_running.reset, _running.set(shipment))
         stack.enter_context(config_context(**shipment.config))
         stack.enter_context(parallel_config(backend="sequential"))  # for a model's own n_jobs
+        for mode in shipment.torch_modes:
+            stack.enter_context(mode())
         # OpenMP keeps a limit for each thread. In another process, joblib has set it.
         if shipment.process == os.getpid():
             stack.enter_context(_at_most(shipment.n_openmp_threads, "openmp"))
@@ -131,7 +151,7 @@ class Workers:
     ) -> Iterator[Any]:
         # Processes get the model again with each batch, so they get few batches.
         options = {
-            "n_jobs": self.n_jobs,
+            "n_jobs": self.count,  # joblib forgets that of parallel_config when it picks threads
             "prefer": "threads" if threads else None,
             "batch_size": 1 if threads else max(1, len(tasks) // (_BATCHES_PER_WORKER * count)),
         }

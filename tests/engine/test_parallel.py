@@ -3,19 +3,21 @@
 import os
 import subprocess
 import sys
+import threading
 import tracemalloc
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 from helpers import make_data
-from joblib import cpu_count, parallel_config
+from joblib import parallel_config
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import config_context
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.svm import SVC
 from sklearn.tree import DecisionTreeRegressor
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from permimp import PermutationImportance, permutation_importance
 from permimp._utils.workers import Workers
@@ -77,12 +79,61 @@ def test_an_error_in_a_worker_keeps_its_type():
         permutation_importance(Ridge().fit(X, y), X, y, scoring=scorer, n_jobs=2)
 
 
-@pytest.mark.parametrize("threads", [False, True])
-def test_workers_share_the_cores(threads):
-    def most_threads(_):
+def test_workers_share_the_cores(monkeypatch):
+    """joblib limits the BLAS threads of processes. Threads share one pool, which we must limit."""
+
+    def most_threads(_=None):
         return max(pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas")
 
-    assert max(Workers(2).map(most_threads, range(4), threads=threads)) <= max(1, cpu_count() // 2)
+    monkeypatch.setattr("permimp._utils.workers.cpu_count", lambda: 4)
+    with threadpool_limits(4, "blas"):
+        assert set(Workers(2).map(most_threads, range(4), threads=True)) == {2}
+        assert most_threads() == 4
+
+
+def test_parallel_config_sets_the_number_of_threads():
+    both_run = threading.Barrier(2, timeout=20)
+    with parallel_config(n_jobs=2):
+        places = Workers(None).map(lambda _: both_run.wait(), range(2), threads=True)
+        assert set(places) == {0, 1}
+
+
+class Torch(threading.local):
+    """Like PyTorch, it keeps its modes for each thread."""
+
+    modes = frozenset()
+
+    @contextmanager
+    def _enter(self, mode):
+        before = self.modes
+        self.modes |= {mode}
+        yield
+        self.modes = before
+
+    def no_grad(self):
+        return self._enter("no_grad")
+
+    def inference_mode(self):
+        return self._enter("inference_mode")
+
+    def is_grad_enabled(self):
+        return "no_grad" not in self.modes
+
+    def is_inference_mode_enabled(self):
+        return "inference_mode" in self.modes
+
+
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+def test_the_modes_of_pytorch_reach_the_workers(mode, monkeypatch):
+    torch = Torch()
+    monkeypatch.setitem(sys.modules, "torch", torch)
+
+    def modes_in_workers():
+        return set(Workers(2).map(lambda _: torch.modes, range(4), threads=True))
+
+    with getattr(torch, mode)():
+        assert modes_in_workers() == {frozenset([mode])}
+    assert modes_in_workers() == {frozenset()}
 
 
 def test_the_openmp_limit_reaches_worker_threads():
