@@ -1,13 +1,10 @@
 import os
-from contextlib import suppress
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, settings
-from sklearn.neighbors import KNeighborsRegressor
-from sklearn.tree import DecisionTreeRegressor
 
-from permimp import permutation_importance
+from permimp._utils import compiler_check
 
 os.environ.setdefault("MPLBACKEND", "agg")
 # pytest's workers inherit these. They fill the cores, so more threads would only wait.
@@ -30,30 +27,19 @@ settings.register_profile("few", settings.get_profile("quick"), max_examples=4)
 settings.load_profile("quick")
 
 
+SMALL_JOB_SECONDS = compiler_check.SMALL_JOB_SECONDS
+
+
 @pytest.fixture(scope="session", autouse=True)
-def compiled_code_is_ready():
-    """Run each kind of compiled algorithm once, before the first test.
+def small_jobs_run_compiled_code():
+    """The tests' jobs are small, and stand for large ones. Other processes keep the real limit."""
+    compiler_check.SMALL_JOB_SECONDS = 0
 
-    "auto" gives a small job to compiled code only if that code is ready. Without this, the
-    algorithm in a test would depend on the cache and on the tests that ran before it.
-    """
-    rng = np.random.RandomState(0)
-    X = rng.randint(9, size=(300, 3))
-    y = X[:, 0] + rng.randn(300)
-    models = [
-        (DecisionTreeRegressor(max_depth=2, random_state=0), "trees"),
-        (DecisionTreeRegressor(random_state=0), "trees"),  # large trees have their own code
-        (KNeighborsRegressor(), "neighbors"),
-    ]
-    with suppress(ImportError):
-        from catboost import CatBoostRegressor
 
-        quiet = {"thread_count": 1, "verbose": 0, "allow_writing_files": False}
-        models.append((CatBoostRegressor(2, cat_features=[0], **quiet), "trees"))
-    if os.environ.get("PYTEST_XDIST_WORKER") == "gw1":
-        models.reverse()  # two workers then share the compiling, through the cache
-    for model, algorithm in models:
-        permutation_importance(model.fit(X, y), X, y, algorithm=algorithm)
+@pytest.fixture
+def small_jobs_call_the_model(monkeypatch):
+    """Choose the algorithm as for a user."""
+    monkeypatch.setattr(compiler_check, "SMALL_JOB_SECONDS", SMALL_JOB_SECONDS)
 
 
 @pytest.fixture(params=["pandas", "nullable pandas", "polars"])

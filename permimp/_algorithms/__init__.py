@@ -13,6 +13,7 @@ from permimp._algorithms.linear.readers import linear
 from permimp._algorithms.pipeline import Choose, pipeline_algorithm, selector
 from permimp._algorithms.trees import tree_algorithm
 from permimp._models.composites import is_forwarder
+from permimp._utils.compiler_check import TooSmallToCompile
 from permimp._utils.errors import Declined
 
 __all__ = ["ALGORITHMS", "Algorithm", "OutputRequest", "calling_the_model", "choose"]
@@ -65,10 +66,10 @@ def _fastest(request: OutputRequest) -> Algorithm:
             return _attempt(build, request)
         except Unknown:
             pass
+        except TooSmallToCompile:  # an ordinary small job, which needs no note
+            return calling_the_model(request, notes)
         except Declined as reason:
             notes.append(f'"{name}" was declined: {reason}.')
-    if not notes and not request.opaque:
-        notes.append(f"No faster algorithm knows this {type(request.model.core).__name__}.")
     return calling_the_model(request, notes)
 
 

@@ -26,7 +26,7 @@ from permimp._data.probe import probes
 from permimp._models.composites import LAYOUTS, Answer, Wrapper
 from permimp._models.model import Model
 from permimp._models.pipelines.cut import ColumnMap
-from permimp._models.wrappers import wrapper_kind
+from permimp._models.wrappers import is_pipeline, wrapper_kind
 from permimp._utils.arrays import LANES, Array, Outputs, slices
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, budget, items_per_chunk
@@ -215,6 +215,9 @@ class Composite(CheckedAlgorithm):
             model = Model(self._wrapper.members[k])
             methods = list(self._examples[k])
             own = replace(request, model=model, table=inputs, methods=methods, ranked=False)
+            # The members repay the compiler together, but each Pipeline must repay its own tracing.
+            if not is_pipeline(model.core):
+                own = replace(own, n_predictions=request.n_predictions * len(sources))
             self._members.append(_Member(choose(own), ColumnMap(np.asarray(sources[k]))))
         self._describe([member.algorithm for member in self._members])
 
@@ -258,6 +261,8 @@ class Composite(CheckedAlgorithm):
             raise Declined("one of its members mixes rows, or adds noise")
         names = list(dict.fromkeys(inner.name for inner in algorithms))
         if names == ["batched"]:
+            if not self.notes:
+                raise Unknown("none of its members has a faster algorithm")
             reason = self.notes[0].rstrip(".")
             raise Declined(f"none of its members has a faster one ({reason})")
         self.name = f"composite({', '.join(names)})"

@@ -13,7 +13,7 @@ from permimp._algorithms import Algorithm
 from permimp._inference.standard_errors import Evidence
 from permimp._scoring.tallies.base import TallySpec
 from permimp._utils.arrays import LINE, Array, slices
-from permimp._utils.compiler_state import compiler_problem
+from permimp._utils.compiler_check import compiler_problem
 from permimp._utils.memory import Share, items_per_chunk
 from permimp.samplers._draws import Draws, EveryDonor
 

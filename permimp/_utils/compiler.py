@@ -10,7 +10,7 @@ from numba import njit
 from numba.core.caching import FunctionCache
 from numba.extending import is_jitted
 
-from permimp._utils import compiler_state, vectors
+from permimp._utils import vectors
 
 
 class _RepairingCache(FunctionCache):
@@ -30,7 +30,6 @@ class _RepairingCache(FunctionCache):
         try:
             return super().load_overload(sig, target_context)
         except Exception:  # a damaged pickle can raise anything
-            compiler_state.damaged_caches.append(self.cache_path)
             with suppress(OSError):
                 self.flush()
             return None

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
-from helpers import assert_like_brute, assert_same, make_data
+from helpers import assert_like_brute, assert_same, make_data, named
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import inspection
-from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 from permimp import permutation_importance
 from permimp._algorithms import OutputRequest, choose
@@ -72,6 +74,53 @@ def test_categories_are_matched_by_level_not_by_code(shops, model, n_repeats):
     X = X[:60].assign(shop=X.shop[:60].cat.reorder_categories(X.shop.cat.categories[::-1]))
     result = assert_like_brute(model, X, y[:60], "trees", tolerance=1e-5, n_repeats=n_repeats)
     assert (result.importances_mean > 0.01).all()
+
+
+def crossed(X):
+    pairs = X.a.astype(str) + " and " + X.b.astype(str)
+    return X.assign(both=pairs.astype("category"))
+
+
+def divided(X):
+    return X.assign(both=1 / (X.a + 2 - X.b))
+
+
+class ByCode(xgboost.XGBRegressor):
+    """Fitted on codes, it knows no levels, as XGBoost before version 3.1."""
+
+    def fit(self, X, y):
+        self.set_params(feature_types=["q"] * (X.shape[1] - 1) + ["c"])
+        return super().fit(X.assign(both=X.both.cat.codes).to_numpy(), y)
+
+
+@pytest.mark.parametrize(
+    ("step", "model"),
+    [
+        (crossed, xgboost.XGBRegressor(n_estimators=5, enable_categorical=True, n_jobs=1)),
+        (crossed, ByCode(n_estimators=5, enable_categorical=True, n_jobs=1)),
+        (crossed, lightgbm.LGBMRegressor(n_estimators=5, **LIGHT)),
+        (crossed, catboost.CatBoostRegressor(5, cat_features=["both"], **CAT)),
+        (crossed, HistGradientBoostingRegressor(max_iter=5)),
+        (divided, xgboost.XGBRegressor(n_estimators=5, n_jobs=1)),
+        (divided, RandomForestRegressor(3, random_state=0)),
+    ],
+)
+def test_a_value_that_only_shuffles_make_gets_the_models_answer_or_error(step, model):
+    """The step makes new levels, or an infinity. Its sources are not the top columns."""
+    noise, signal = make_data(n=400)
+    a, offset = np.random.RandomState(0).randint([3, 2], size=(400, 2)).T
+    X = pd.DataFrame({"a": a, "b": a + offset, **named(noise)})
+    y = a * offset + 2 * signal
+    piped = make_pipeline(FunctionTransformer(step), model).fit(X, y)
+    options = {"n_repeats": 2, "random_state": 0}
+    try:
+        expected = inspection.permutation_importance(piped, X, y, **options)
+    except ValueError as error:
+        with pytest.raises(type(error), match=r"(?i)categor|inf"):
+            permutation_importance(piped, X, y, algorithm="pipeline", **options)
+    else:
+        result = permutation_importance(piped, X, y, algorithm="pipeline", **options)
+        assert_same(result, expected, 1e-5)
 
 
 def test_lightgbm_codes_that_are_negative_unseen_or_fractional():

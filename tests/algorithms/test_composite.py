@@ -88,7 +88,7 @@ CASES = [
         "composite(kernel)",
     ),
     (
-        ensemble.AdaBoostClassifier(LogisticRegression(C=100), n_estimators=3, random_state=0),
+        ensemble.AdaBoostClassifier(LogisticRegression(), n_estimators=3, random_state=0),
         CLASSES,
         "composite(linear)",
     ),
@@ -213,14 +213,13 @@ def test_calibrated_boosters_with_a_few_gaps(library, method):
     assert_like_brute(model, X[300:], y[300:], "auto", expect="composite(trees)", **options)
 
 
-def test_a_subclass_or_a_changed_layout_falls_back_with_a_note():
+def test_a_subclass_or_a_changed_layout_falls_back():
     class Mine(CalibratedClassifierCV):
         def predict_proba(self, X):
             return super().predict_proba(X * [1, -1, 1, 1, 1])
 
     X, y = make_data("binary")
-    result = assert_like_brute(Mine(FOREST, cv=2).fit(X, y), X, y, "auto", expect="batched")
-    assert "No faster algorithm knows this Mine" in result.notes[0]
+    assert_like_brute(Mine(FOREST, cv=2).fit(X, y), X, y, "auto", expect="batched")
     model = CalibratedClassifierCV(FOREST, cv=2).fit(X, y)
     part = model.calibrated_classifiers_[0]
     part.predict_proba = part.predict_proba  # a copy would still call the real member

@@ -519,14 +519,13 @@ def test_a_named_algorithm_says_why_it_does_not_apply(algorithm, reason):
         permutation_importance(lambda X: X[:, 0], X, y, scoring="r2", algorithm=algorithm)
 
 
-def test_a_small_job_does_not_import_the_compiler(tmp_path, monkeypatch):
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+def test_a_small_job_does_not_import_the_compiler():
     script = """
 import sys, numpy as np, permimp
 from sklearn.ensemble import RandomForestRegressor
 X = np.random.rand(50, 3)
 result = permimp.permutation_importance(RandomForestRegressor(9).fit(X, X[:, 0]), X, X[:, 0])
-assert "too small" in result.notes[0]
+assert (result.algorithm, result.notes) == ("batched", [])
 assert not {"numba", "matplotlib"} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

@@ -81,9 +81,7 @@ def test_the_definition(model, algorithm, expected, groups, coalitions, row):
     assert_allclose(result.base_values, [base], atol=1e-9)
 
 
-def test_a_small_job_on_trees_is_exact_too(monkeypatch):
-    monkeypatch.setattr("permimp._algorithms.trees.compile_cost._SMALL_JOB", 1e18)
-    monkeypatch.setattr("permimp._algorithms.trees.compile_cost.is_ready", lambda *_: False)
+def test_a_small_job_on_trees_is_exact_too(small_jobs_call_the_model):
     assert shapley_values(FOREST, ROWS, BACKGROUND).algorithm == "trees"
 
 

@@ -128,7 +128,7 @@ def test_the_sweep_gives_the_numbers_of_the_model(name, monkeypatch):
     X, y = make_data(n=60, p=8)
     model = forest().fit(X, y)
     result = METHODS[name](model, X, y)
-    monkeypatch.setattr("permimp._algorithms.trees.compile_cost.compiler_problem", lambda: "off")
+    monkeypatch.setattr("permimp._utils.compiler_check.compiler_problem", lambda: "off")
     expected = METHODS[name](model, X, y)
     assert (result.algorithm, expected.algorithm) == ("trees", "batched")
     assert_same(result, expected)

@@ -20,14 +20,13 @@ from permimp._algorithms.raw_scores import (
 from permimp._data import Table
 from permimp._models.wrappers import prediction_kind
 from permimp._utils.arrays import Array, slices
-from permimp._utils.compiler_state import compiler_problem, is_ready
+from permimp._utils.compiler_check import check_compiler
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, items_per_chunk
 
-_SEARCH = "permimp._algorithms.distances.neighbor_search"
 _MODELS = ("sklearn.KNeighborsClassifier", "sklearn.KNeighborsRegressor")
 _POWERS = {"euclidean": 2, "l2": 2, "manhattan": 1, "cityblock": 1, "l1": 1}
-_SMALL_JOB = 2e8  # distances; the model computes so many in under a second
+_DISTANCE_SECONDS = 1e-9  # about what the model takes for one
 _MOST_TIES = 0.3  # share of the rows
 _MOST_NEIGHBORS = 32  # our work grows with their square
 # The model's search tree looks at a number of training rows that about doubles with each column.
@@ -56,8 +55,8 @@ class Neighbors(RawScoreAlgorithm):
         _check_settings(model)
         if not request.insisted:
             _check_gain(request)
-        if problem := compiler_problem():
-            raise Declined(problem)
+        n_distances = request.n_predictions * model.n_samples_fit_
+        check_compiler(n_distances * _DISTANCE_SECONDS, request.insisted)
 
         X = dense(finite_numbers(request.table))
         stored, self._targets, output_links = _read_training_rows(request)
@@ -146,9 +145,6 @@ def _check_gain(request: OutputRequest) -> None:
     has_tree = model._fit_method != "brute"
     if has_tree and model.n_samples_fit_ > _ROWS_FOR_A_TREE * 2**request.table.n_columns:
         raise Declined("with many training rows and few columns, the model itself is faster")
-    is_small = request.n_predictions * model.n_samples_fit_ < _SMALL_JOB
-    if is_small and not is_ready(_SEARCH, "mean_of_nearest"):
-        raise Declined("the job is too small to wait for the compiler")
 
 
 def _read_training_rows(request: OutputRequest) -> tuple[Array, Array, links.Links]:

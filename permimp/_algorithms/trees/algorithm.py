@@ -17,13 +17,15 @@ from permimp._algorithms.base import (
     donors_of,
     one_row_per_code,
 )
+from permimp._algorithms.checked import MODEL_LOCK, compare_outputs
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._algorithms.trees import lightgbm, members, scikit, survival, xgboost
 from permimp._algorithms.trees.catboost import reader as catboost
-from permimp._algorithms.trees.compile_cost import check_compiler
 from permimp._algorithms.trees.format import NARROW_LEAF, Ensemble, link, pack_values
+from permimp._algorithms.trees.inputs import category_columns
 from permimp._algorithms.trees.walkers import (
     FEWEST_ROWS,
+    check_job_size,
     disjoint_layers,
     owners,
     rows_per_call,
@@ -32,7 +34,6 @@ from permimp._algorithms.trees.walkers import (
 from permimp._data import Table, combine_codes
 from permimp._models.wrappers import prediction_kind
 from permimp._utils.arrays import LANES, Array, slices
-from permimp._utils.compiler_state import damaged_caches
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, budget, items_per_chunk
 
@@ -51,7 +52,7 @@ _SWEEP_BOOKKEEPING = 3  # the room of a sweep's lists, counted in sums
 _SWEEP_COST = 4  # of a row, in plain walks
 _RANGES_COST = 4  # of a row, in sweeps
 # Limits on the rows that the check against the model gets.
-_CHECKED_GAPS = 32
+_CHECKED_NON_FINITE = 32
 _CHECKED_CATEGORY_COLUMNS = 8
 _CHECKED_CATEGORIES = 16
 
@@ -66,23 +67,19 @@ class Trees(RawScoreAlgorithm):
         if kind not in READERS or (kind in members.READERS and not members.plain_trees(model)):
             raise Unknown("the model is not a tree ensemble that permimp can read")
         super().__init__(request)
-        check_compiler(request)
+        check_job_size(request)
         _check_leaf_memory(request)
-        n_damaged = len(damaged_caches)
 
         ensemble = READERS[kind](model, request.table)
         self._read_values = ensemble.read_values
         self._place = None if ensemble.sources is None else np.argsort(ensemble.sources)
         self._linked = link(ensemble)
         self._trees = pack_values(self._linked, ensemble.values)
-        check_compiler(request, self._trees.shape)
         self._walker = walker_for(self._trees)
         self._rows_per_call = rows_per_call(self._trees)
 
         raw = self._sums(self._trees.values, request.n_threads).T
         self._adopt(ensemble.output_links, raw, self._trees.boundary_tolerance, self._odd_rows())
-        if len(damaged_caches) > n_damaged:
-            self.notes.append(f"The compiler ran again: {damaged_caches[-1]} had a damaged file.")
 
     def with_extra_donors(self, rows: Array, extra: Table) -> Self:
         if self._read_values is None:
@@ -92,17 +89,32 @@ class Trees(RawScoreAlgorithm):
         longer._trees = pack_values(self._linked, self._read_values(longer.request.table))
         longer._walker = walker_for(longer._trees)
         vars(longer).pop("_ranked", None)
+        longer._check_odd_donors(self.request.table, extra)
         return longer
+
+    def _check_odd_donors(self, table: Table, extra: Table) -> None:
+        """Let the model predict the extra donors that it may refuse, or read in a way of its own.
+
+        They have a missing or infinite value, or categories whose levels differ from the table's.
+        """
+        values = self._trees.values[:, -extra.n_rows :]
+        rows = _non_finite_rows(values)
+        for j, levels in category_columns(extra).items():
+            if levels != table.levels(j):
+                rows += one_row_per_code(extra.codes(np.array([j]))).tolist()
+        if not rows:
+            return
+        odd = np.unique(rows)
+        ours = self._outputs(self._sums(values.take(odd, axis=1)).T)
+        with MODEL_LOCK:
+            theirs = replace(self.request, table=extra.take(odd)).own_outputs()
+        for method, outputs in theirs.items():
+            compare_outputs(method, ours[method], outputs, self.hints.is_float32)
 
     def _odd_rows(self) -> list[int]:
         """Find rows on which libraries differ: missing and infinite values, and each category."""
         values = self._trees.values
-        rows = []
-        with np.errstate(over="ignore", invalid="ignore"):
-            suspects = np.flatnonzero(~np.isfinite(values.sum(axis=1)))
-        for is_odd in (np.isnan, np.isinf):
-            first_rows = {int(is_odd(values[j]).argmax()) for j in suspects}
-            rows += sorted(first_rows)[:_CHECKED_GAPS]
+        rows = _non_finite_rows(values)
         for j in np.flatnonzero(self._trees.coded)[:_CHECKED_CATEGORY_COLUMNS]:
             row_of_each = one_row_per_code(values[j].astype(np.intp))
             rows += row_of_each[-_CHECKED_CATEGORIES:].tolist()  # NaN is the last
@@ -224,6 +236,17 @@ class Trees(RawScoreAlgorithm):
         columns = [self._columns(np.asarray(group, dtype=int)) for group in groups]
         owner = owners(columns, len(self._trees.values))
         return shapley_values(self._trees, owner, len(groups), coalitions, rows, donors)
+
+
+def _non_finite_rows(values: Array) -> list[int]:
+    """Find the first row with a missing value in each column, and the first with an infinity."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        suspects = np.flatnonzero(~np.isfinite(values.sum(axis=1)))
+    rows = []
+    for is_odd in (np.isnan, np.isinf):
+        first_rows = {int(is_odd(values[j]).argmax()) for j in suspects}
+        rows += sorted(first_rows)[:_CHECKED_NON_FINITE]
+    return rows
 
 
 def _check_leaf_memory(request: OutputRequest) -> None:

@@ -5,12 +5,29 @@ from typing import Any
 
 import numpy as np
 
+from permimp._algorithms.base import OutputRequest
 from permimp._algorithms.trees.format import SPLIT_WORDS, Packed
 from permimp._utils.arrays import Array
+from permimp._utils.compiler_check import check_compiler
 
 _STEPS_PER_CALL = 1.5e7  # of a row or its donors, down one split
 _ROW_BLOCK = 64  # the walks take rows in blocks of this size, or of a multiple
 FEWEST_ROWS = 16
+_VISIT_SECONDS = 5e-8  # about what a model takes for one row and one tree
+_USUAL_TREES = 100  # the default of the boosting libraries
+
+
+def check_job_size(request: OutputRequest) -> None:
+    n_visits = request.n_predictions * _rough_tree_count(request.model.core)
+    check_compiler(n_visits * _VISIT_SECONDS, request.insisted)
+
+
+def _rough_tree_count(model: Any) -> int:
+    """Count the trees without reading them."""
+    for name in ("n_iter_", "tree_count_", "n_estimators"):
+        if count := getattr(model, name, None):
+            return count
+    return 1 if hasattr(model, "tree_") else _USUAL_TREES
 
 
 def walker_for(trees: Packed) -> Any:

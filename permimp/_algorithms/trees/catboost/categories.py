@@ -19,9 +19,8 @@ from permimp._algorithms.base import Block, Hints, OutputRequest
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._algorithms.trees.catboost.reader import SavedModel, read_trees
 from permimp._algorithms.trees.catboost.statistics import Features
-from permimp._algorithms.trees.compile_cost import check_compiler
 from permimp._algorithms.trees.format import link, pack_values
-from permimp._algorithms.trees.walkers import FEWEST_ROWS, disjoint_layers, owners
+from permimp._algorithms.trees.walkers import FEWEST_ROWS, check_job_size, disjoint_layers, owners
 from permimp._data import Table, combine_codes, factorize
 from permimp._utils.arrays import LANES, Array, slices
 from permimp._utils.memory import Share, items_per_chunk
@@ -44,7 +43,7 @@ class CategoryTrees(RawScoreAlgorithm):
 
     def __init__(self, request: OutputRequest) -> None:
         super().__init__(request)
-        check_compiler(request, "categories")
+        check_job_size(request)
         model = request.model.core
         saved = SavedModel(model)
         self._features = Features(saved, request.table)
@@ -59,7 +58,6 @@ class CategoryTrees(RawScoreAlgorithm):
             values=np.zeros((1, self._n_values), np.float32),  # each walk brings its own
         )
         self._trees = pack_values(link(ensemble), ensemble.values)
-        check_compiler(request, self._trees.shape)
 
         from permimp._algorithms.trees.catboost.lookup import make_lookup
         from permimp._algorithms.trees.catboost.symmetric import SymmetricWalker
