@@ -22,7 +22,7 @@ from permimp._methods.shapley_importance import shapley_importance
 from permimp._methods.shapley_values import shapley_values
 from permimp._methods.surrogate import local_surrogate
 from permimp._results.attribution import Attribution
-from permimp._results.charts.comparison import plot_comparison
+from permimp._results.comparison import Comparison, compare, plot_comparison
 from permimp._results.importance import ImportanceResult
 
 __version__ = "0.3.0"
@@ -30,10 +30,12 @@ __version__ = "0.3.0"
 __all__ = [
     "AllRelevantSelector",
     "Attribution",
+    "Comparison",
     "ImportanceResult",
     "IncrementalImportance",
     "PermutationImportance",
     "RecursiveSelector",
+    "compare",
     "corrected_impurity_importance",
     "correlated_groups",
     "covered_importance",

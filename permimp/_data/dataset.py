@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any, Self
 
 import narwhals.stable.v2 as nw
@@ -19,6 +20,7 @@ from permimp._utils.arrays import Array
 from permimp._utils.errors import listing
 
 _HEAVIEST = 1e300  # sum of weights
+_HASHED_ROWS = 256
 _DOCUMENT_BYTES = 4096  # a guess at what a model makes of one document
 
 
@@ -216,6 +218,7 @@ class Dataset:
     positions: Array  # of these rows in the caller's X
     n_given: int  # rows in the caller's X
     labels: RowLabels | None = None  # from the argument ``groups``
+    fingerprint: str = ""  # of the caller's y, which tells one table from another
 
     @classmethod
     def check(
@@ -254,7 +257,7 @@ class Dataset:
         if groups is not None:
             check_length("groups", groups, n)
             labels = RowLabels.check(as_array(groups))
-        return cls(table, names, y, weights, {}, positions, n, labels)
+        return cls(table, names, y, weights, {}, positions, n, labels, _fingerprint(y, n))
 
     def take(self, rows: Array, *, table: Table | None = None) -> "Dataset":
         """Keep some rows. Pass a ``table`` to use it in place of a copy of those rows of X."""
@@ -267,6 +270,7 @@ class Dataset:
             self.positions[rows],
             self.n_given,
             None if self.labels is None else self.labels.take(rows),
+            self.fingerprint,
         )
 
     def cut(self, params: dict[str, Any], rows: Array) -> dict[str, Any]:
@@ -276,6 +280,14 @@ class Dataset:
             key: take_rows(value, rows) if _length(value) == n else value
             for key, value in params.items()
         }
+
+
+def _fingerprint(y: Any, n_rows: int) -> str:
+    """Hash some of y. X is left out, since two models may take the same rows in different forms."""
+    rows = np.arange(0, n_rows, max(1, n_rows // _HASHED_ROWS))
+    parts = y.values() if isinstance(y, Mapping) else [y]
+    values = [as_array(take_rows(part, rows)).tolist() for part in parts if part is not None]
+    return sha256(repr((n_rows, values)).encode()).hexdigest()
 
 
 def _length(values: Any) -> int | None:

@@ -192,7 +192,9 @@ class Measurement:
             "rows": self.inputs.data.positions,
         }
         notes = notes_of(self.algorithm) + fields.pop("notes", [])
-        return make_result(importances=importances, notes=notes, **usual | fields)
+        fields = usual | fields
+        fields["meaning"] = replace(fields["meaning"], fingerprint=self.inputs.data.fingerprint)
+        return make_result(importances=importances, notes=notes, **fields)
 
     def deliver_without_inference(
         self, importances: Array, method: str, quantity: str, column: str = "repeat", **fields: Any

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from permimp._results.charts.waterfall import draw_waterfall
+from permimp._results.charts.bars import draw_waterfall
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, Meaning
 from permimp._results.tables import as_frame, wrapped_notes

@@ -13,13 +13,30 @@ from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice
 
 _WIDTH = 100
-_MOST_ROWS = 40
+MOST_ROWS = 40  # that are printed
 _BLUE = "#4c92d9"
 _ORANGE = "#dd8452"
 
 
+@dataclass(frozen=True, kw_only=True)
+class WrittenTable:
+    """The rows of a table that are shown, with their numbers written out."""
+
+    heading: str
+    names: list[str]
+    n_hidden: int
+    all_in: str  # the call that returns all the rows
+    entries: dict[str, list[str]]  # by the heading of their column
+    bars: Array | None  # rows × 2: where each starts and ends
+    lines: Array | None  # the same for a thin line across the bar
+    footnotes: list[str]
+    notes: list[str]
+
+
 @dataclass(frozen=True)
 class Ranking:
+    """The numbers of one result, from the top."""
+
     label: str  # what the values are
     facts: list[str]  # the baseline, and how much was measured
     column: str  # what a column of ``values`` is
@@ -61,49 +78,39 @@ class Ranking:
             "p_value": unknown if self.p_values is None else self.p_values,
         }
 
+    def written(self, most: int | None = MOST_ROWS) -> WrittenTable:
+        means = self.means[:most]
+        style = number_style(means, digits=4)
 
-def _entries(ranking: Ranking) -> dict[str, list[str]]:
-    """Write out the numbers of the rows that are shown, by heading."""
-    style = number_style(ranking.means[:_MOST_ROWS], digits=4)
+        def texts(values: Array) -> list[str]:
+            return [format(value, style) for value in values[:most]]
 
-    def written(values: Array) -> list[str]:
-        return [format(value, style) for value in values[:_MOST_ROWS]]
+        entries = {"importance": texts(means)}
+        if self.intervals is not None:
+            lows = _aligned(texts(self.intervals[:, 0]))
+            highs = _aligned(texts(self.intervals[:, 1]))
+            entries["95% interval"] = [f"[{a}, {b}]" for a, b in zip(lows, highs, strict=True)]
+        elif self.stds is not None:
+            entries["std"] = texts(self.stds)
 
-    entries = {"importance": written(ranking.means)}
-    if ranking.intervals is not None:
-        lows = _aligned(written(ranking.intervals[:, 0]))
-        highs = _aligned(written(ranking.intervals[:, 1]))
-        entries["95% interval"] = [f"[{a}, {b}]" for a, b in zip(lows, highs, strict=True)]
-    elif ranking.stds is not None:
-        entries["std"] = written(ranking.stds)
-    if ranking.p_values is not None:
-        entries["p"] = [
-            "<0.001" if p < 0.001 else f"{p:.3f}" for p in ranking.p_values[:_MOST_ROWS]
-        ]
-    return entries
-
-
-def _aligned(texts: list[str]) -> list[str]:
-    width = max(map(len, texts))
-    return [text.rjust(width) for text in texts]
-
-
-def _footnotes(ranking: Ranking) -> list[str]:
-    lines = []
-    n_hidden = len(ranking.names) - _MOST_ROWS
-    if n_hidden > 0:
-        lines.append(f"… and {n_hidden} more; to_frame() has them all.")
-    if ranking.p_values is not None:
-        claim = "that the importance is above 0"
-        if ranking.null is not None:
-            claim = "of more importance than with y shuffled"
-        lines.append(f"p is one-sided: a small value is evidence {claim}.")
-    return lines
-
-
-def wrapped_notes(notes: list[str]) -> list[str]:
-    texts = (f"Note: {printable(note)}" for note in notes)
-    return [textwrap.fill(text, _WIDTH, subsequent_indent="  ") for text in texts]
+        footnotes = []
+        if self.p_values is not None:
+            entries["p"] = ["<0.001" if p < 0.001 else f"{p:.3f}" for p in self.p_values[:most]]
+            claim = "that the importance is above 0"
+            if self.null is not None:
+                claim = "of more importance than with y shuffled"
+            footnotes.append(f"p is one-sided: a small value is evidence {claim}.")
+        return WrittenTable(
+            heading=self.heading,
+            names=self.names[:most],
+            n_hidden=len(self.names) - len(means),
+            all_in="to_frame()",
+            entries=entries,
+            bars=np.column_stack([np.zeros(len(means)), means]),
+            lines=None if self.intervals is None else self.intervals[:most],
+            footnotes=footnotes,
+            notes=self.notes,
+        )
 
 
 def as_frame(columns: dict[str, Any], library: Any) -> Any:
@@ -111,29 +118,44 @@ def as_frame(columns: dict[str, Any], library: Any) -> Any:
     return nw.from_dict(columns, backend=library).to_native()
 
 
-def as_text(ranking: Ranking) -> str:
-    columns = [_aligned([heading, *entries]) for heading, entries in _entries(ranking).items()]
+def as_text(table: WrittenTable) -> str:
+    columns = [_aligned([heading, *entries]) for heading, entries in table.entries.items()]
     numbers = ["  " + "  ".join(entries) for entries in zip(*columns, strict=True)]
     room = _WIDTH - len(numbers[0])
-    names = ["feature", *(shorten(name, room) for name in ranking.names[:_MOST_ROWS])]
+    names = ["feature", *(shorten(name, room) for name in table.names)]
     name_width = max(map(width_of, names))
-    lines = textwrap.wrap(ranking.heading, _WIDTH)
+    lines = textwrap.wrap(table.heading, _WIDTH)
     for name, rest in zip(names, numbers, strict=True):
         padding = " " * (name_width - width_of(name))
         lines.append(name + padding + rest)
-    return "\n".join(lines + _footnotes(ranking) + wrapped_notes(ranking.notes))
+    return "\n".join(lines + _footnotes(table) + wrapped_notes(table.notes))
 
 
-def as_html(ranking: Ranking) -> str:
-    entries = _entries(ranking)
-    head = _html_row("th", "feature", "", list(entries))
-    rows = zip(ranking.names, _html_bars(ranking), *entries.values(), strict=False)
+def _aligned(texts: list[str]) -> list[str]:
+    width = max(map(len, texts))
+    return [text.rjust(width) for text in texts]
+
+
+def _footnotes(table: WrittenTable) -> list[str]:
+    if not table.n_hidden:
+        return table.footnotes
+    return [f"… and {table.n_hidden} more; {table.all_in} has them all.", *table.footnotes]
+
+
+def wrapped_notes(notes: list[str]) -> list[str]:
+    texts = (f"Note: {printable(note)}" for note in notes)
+    return [textwrap.fill(text, _WIDTH, subsequent_indent="  ") for text in texts]
+
+
+def as_html(table: WrittenTable) -> str:
+    head = _html_row("th", "feature", "", list(table.entries))
+    rows = zip(table.names, _html_bars(table), *table.entries.values(), strict=True)
     body = "".join(_html_row("td", name, bar, numbers) for name, bar, *numbers in rows)
-    footnotes = _footnotes(ranking) + [f"Note: {printable(note)}" for note in ranking.notes]
+    footnotes = _footnotes(table) + [f"Note: {printable(note)}" for note in table.notes]
     notes = "".join(f'<div style="opacity:0.75">{escape(note)}</div>' for note in footnotes)
     # The classes keep MathJax 2 and 3 away from dollar signs in names.
     return (
-        f'<div class="tex2jax_ignore mathjax_ignore"><div>{escape(ranking.heading)}</div>'
+        f'<div class="tex2jax_ignore mathjax_ignore"><div>{escape(table.heading)}</div>'
         '<table style="border-collapse:collapse;color:inherit;margin:0.4em 0;'
         f'font-variant-numeric:tabular-nums"><thead>{head}</thead>'
         f"<tbody>{body}</tbody></table>{notes}</div>"
@@ -152,13 +174,15 @@ def _html_row(tag: str, name: str, bar: str, numbers: list[str]) -> str:
     return f"<tr>{''.join(cells)}</tr>"
 
 
-def _html_bars(ranking: Ranking) -> list[str]:
-    """Draw each mean and interval on one scale, in colours that suit light and dark pages."""
-    means = ranking.means
-    ends = np.column_stack([means, means]) if ranking.intervals is None else ranking.intervals
-    marks = np.column_stack([np.zeros(len(means)), means, ends])[:_MOST_ROWS]
-    marks = np.nan_to_num(marks, posinf=0, neginf=0)
-    percents = 100 * (marks - marks.min()) / (np.ptp(marks) or 1)
+def _html_bars(table: WrittenTable) -> list[str]:
+    """Draw all bars and lines on one scale, in colours that suit light and dark pages."""
+    if table.bars is None:
+        return [""] * len(table.names)
+    lines = table.bars[:, [1, 1]] if table.lines is None else table.lines
+    marks = np.column_stack([np.zeros(len(lines)), table.bars, lines])
+    finite = marks[np.isfinite(marks)]
+    marks = np.nan_to_num(marks, posinf=finite.max(), neginf=finite.min())
+    percents = 100 * (marks - finite.min()) / (np.ptp(finite) or 1)
 
     def box(start: float, stop: float, style: str) -> str:
         place = f"left:{min(start, stop):.1f}%;width:{abs(stop - start):.1f}%"
@@ -166,9 +190,11 @@ def _html_bars(ranking: Ranking) -> list[str]:
 
     return [
         '<div style="position:relative;width:14em;height:1.1em">'
-        + box(zero, mean, f"height:100%;background:{_BLUE if mean >= zero else _ORANGE}")
+        + box(
+            start, end, f"min-width:2px;height:100%;background:{_BLUE if end >= zero else _ORANGE}"
+        )
         + box(zero, zero, "top:-25%;height:150%;border-left:1px solid #888")
         + box(low, high, "top:50%;height:2px;margin-top:-1px;background:currentColor")
         + "</div>"
-        for zero, mean, low, high in percents
+        for zero, start, end, low, high in percents
     ]

@@ -1,4 +1,4 @@
-"""The ways in which a result shows itself: as text, HTML, a frame or a chart."""
+"""The ways in which a result shows itself: as text, a frame, plain data, a page or a chart."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from permimp._results.charts.bars import draw_ranking
-from permimp._results.charts.curves import draw_curves
+from permimp._results.charts.curves import draw_curves, draw_surfaces
 from permimp._results.charts.heatmap import draw_pairs
-from permimp._results.charts.surfaces import draw_surfaces
+from permimp._results.export import Destination, as_page, as_records, plain
 from permimp._results.tables import Ranking, as_frame, as_html, as_text
 from permimp._results.text import capitalised, counted, printable
+from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice
 
 _USUAL_TOP = {"bar": 30, "box": 30, "heatmap": 20, "curves": 9, "surface": 6}
@@ -28,14 +29,25 @@ class Displayed:
     def _metric(self: Any) -> str:
         return printable(self._meaning.metric_title or self.scoring)
 
+    def _row_counts(self: Any) -> Array | None:
+        """Return how many rows each group was measured on, if that is known."""
+        if self.rows is None:
+            return self.n_rows
+        n_distinct = len(np.unique(self.rows))  # folds may hold a row out more than once
+        if self.n_rows is None:
+            return np.full(len(self.names), n_distinct)
+        return np.minimum(self.n_rows, n_distinct)
+
     def _facts(self: Any) -> list[str]:
         """Say what the values start from, and how much was measured."""
         facts = []
         if np.isfinite(self.baseline):
             baseline = -self.baseline if self._meaning.is_loss else self.baseline
             facts.append(f"baseline {baseline:z.4g}")
-        if self.rows is not None:
-            facts.append(counted(len(np.unique(self.rows)), "row"))
+        counts = self._row_counts()
+        if counts is not None:
+            fewest = f"{counts.min():,} to " if counts.min() < counts.max() else ""
+            facts.append(fewest + counted(counts.max(), "row"))
 
         part = self.folds[0] if self.folds else self
         n_columns = part.importances.shape[1]
@@ -48,11 +60,13 @@ class Displayed:
             facts.append("exact")
         return facts
 
-    def _ranking(self: Any) -> Ranking:
-        means = self.importances_mean
-        order = np.argsort(-means, kind="stable")
+    def _best_first(self: Any) -> Array:
         if self.order is not None:
-            order = np.array([self.names.index(name) for name in self.order])
+            return np.array([self.names.index(name) for name in self.order])
+        return np.argsort(-self.importances_mean, kind="stable")
+
+    def _ranking(self: Any) -> Ranking:
+        order = self._best_first()
         has_errors = self.standard_error is not None
         null = self.null_importances
         return Ranking(
@@ -61,7 +75,7 @@ class Displayed:
             column=self._meaning.column,
             notes=self.notes,
             names=[self.names[k] for k in order],
-            means=means[order],
+            means=self.importances_mean[order],
             values=self.importances[order],
             intervals=self.confidence_interval()[order] if has_errors else None,
             p_values=self.p_values()[order] if has_errors or null is not None else None,
@@ -104,6 +118,51 @@ class Displayed:
         library : {"pandas", "polars"}
         """
         return as_frame(self._ranking().columns(), library)
+
+    def to_dict(self: Any) -> dict[str, Any]:
+        """Return plain data, for JSON or an experiment tracker.
+
+        The keys are ``quantity`` (such as "Rise in log loss"), ``scoring``, ``baseline``,
+        ``algorithm``, ``n_folds``, ``notes`` and ``features``. The last is a list, ranked from the
+        top. Each item has the columns of ``to_frame``, and ``standard_error``, ``n_rows``,
+        ``columns`` and the raw ``importances``. A number that is unknown or infinite is None.
+        """
+        ranking = self._ranking()
+        order = self._best_first()
+        features = ranking.columns()
+        for key, values in ("standard_error", self.standard_error), ("n_rows", self._row_counts()):
+            features[key] = [None] * len(order) if values is None else values[order]
+        features["columns"] = [self.groups[name] for name in ranking.names]
+        features["importances"] = ranking.values
+        return {
+            "quantity": ranking.label,
+            "scoring": self.scoring,
+            "baseline": plain(self.baseline),
+            "algorithm": self.algorithm,
+            "n_folds": len(self.folds),
+            "notes": list(self.notes),
+            "features": as_records(features),
+        }
+
+    def to_html(self: Any, path: Destination = None) -> str | None:
+        """Make one page with the chart, the whole table, the notes and what was measured.
+
+        The page needs no network and no other file. Without matplotlib it has no chart.
+
+        Parameters
+        ----------
+        path : str or path, optional
+            Write the page to this file. By default it is returned as a string.
+        """
+        table = self._ranking().written(most=None)
+        return as_page(table, self.plot, [("", self._about())], path)
+
+    def _about(self: Any) -> list[str]:
+        """Say in sentences what was measured."""
+        lines = [f"{self._ranking().heading}. Algorithm: {self.algorithm}."]
+        if self.standard_error is None and self._errors.missing_because:
+            lines.append(f"There are no intervals. {self._errors.missing_because}")
+        return lines
 
     def plot(
         self: Any,
@@ -162,7 +221,7 @@ class Displayed:
         return draw(ranked, meaning, response=self._metric, top=count, ax=ax)
 
     def __repr__(self) -> str:
-        return as_text(self._ranking())
+        return as_text(self._ranking().written())
 
     def _repr_html_(self) -> str:
-        return as_html(self._ranking())
+        return as_html(self._ranking().written())

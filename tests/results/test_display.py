@@ -107,8 +107,6 @@ def test_comparison(plt):
     ax.figure.savefig(io.BytesIO())
     assert [text.get_text() for text in ax.get_legend().get_texts()] == ["_all $\\of$", "True"]
     assert len(ax.patches) == 7
-    with pytest.raises(TypeError, match="dict from title"):
-        plot_comparison([RESULT])
 
 
 def test_the_heading_says_what_was_done():

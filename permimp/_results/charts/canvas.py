@@ -13,7 +13,7 @@ from permimp._utils.checks import check_count
 GREY = "0.62"
 PLAIN = {"parse_math": False, "usetex": False}  # names are text, whatever signs they hold
 LONGEST_NAME = 45
-LONGEST_LABEL = 30  # under a column, or in a key
+LONGEST_LABEL = 30  # under a column
 LETTER_INCHES = 0.08  # the usual width of a letter
 WIDE_LETTER_INCHES = 0.1  # the same where texts must not touch
 ROW_MARGIN = 0.6  # above the first row and below the last, in rows
@@ -25,7 +25,10 @@ _LEAST_SLANTED_INCHES = 0.2  # between slanted labels
 
 
 def new_axes(ax: Any, size: tuple[float, float]) -> Any:
-    """Return the caller's axes, or new ones of this size in inches."""
+    """Return the caller's axes, or new ones of this size in inches, in ``ax`` if it is a figure."""
+    if hasattr(ax, "set_size_inches"):
+        ax.set_size_inches(size)
+        return ax.add_subplot()
     if ax is not None:
         return ax
     try:
@@ -80,7 +83,7 @@ def name_inches(names: Sequence[str]) -> float:
 def named_rows(names: Sequence[str], top: int | None, ax: Any, inches: float) -> tuple[Any, int]:
     """Return axes with the names down the side, and their count. A row is ``inches`` high."""
     count = count_shown(names, top)
-    width = 6.4 + name_inches(names[:count])
+    width = 6.8 + name_inches(names[:count])
     height = 1.5 + inches * count
     ax = new_axes(ax, (width, height))
     ax.set_yticks(range(count), [shorten(name, LONGEST_NAME) for name in names[:count]], **PLAIN)
@@ -88,9 +91,14 @@ def named_rows(names: Sequence[str], top: int | None, ax: Any, inches: float) ->
     return ax, count
 
 
+def subtitle(ax: Any, text: str, side: str = "left") -> None:
+    """Write above the axes, as large as the label of an axis."""
+    ax.set_title(text, loc=side, size=ax.xaxis.label.get_size(), **PLAIN)
+
+
 def say_hidden(ax: Any, count: int, total: int) -> None:
     if count < total:
-        ax.set_title(f"Top {count} of {total}; {total - count} hidden", loc="right", size="small")
+        subtitle(ax, f"Top {count} of {total}; {total - count} hidden", "right")
 
 
 def finish_rows(ax: Any, label: str, legend: str, count: int, origin: float = 0) -> Any:
@@ -104,15 +112,36 @@ def finish_rows(ax: Any, label: str, legend: str, count: int, origin: float = 0)
     return ax
 
 
-def write_values(ax: Any, texts: Sequence[str], ends: Array, places: Array) -> None:
+def finite(values: Array) -> Array:
+    """Put NaN, which is not drawn, in place of infinity."""
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def value_texts(means: Array, ends: Array, style: str) -> list[str]:
+    """Write the means, and mark those whose interval has no bounds, since it cannot be drawn."""
+    unbounded = np.isfinite(means) & np.isinf(ends).any(axis=1)
+    return [
+        format(mean, style) + (" ± ∞" if is_unbounded else "")
+        for mean, is_unbounded in zip(means, unbounded, strict=True)
+    ]
+
+
+def write_values(
+    ax: Any, texts: Sequence[str], ends: Array, places: Array, points_away: int = 4
+) -> None:
     """Write each text to the right of its bar's end, and make room for them."""
     ends = np.where(np.isfinite(ends), ends, 0)
-    style = {"xytext": (4, 0), "textcoords": "offset points", "va": "center", "size": "small"}
+    style = {
+        "xytext": (points_away, 0),
+        "textcoords": "offset points",
+        "va": "center",
+        "size": "small",
+    }
     for text, end, place in zip(texts, ends, places, strict=True):
         ax.annotate(text, (end, place), color=ink(ax), **style, **PLAIN)
     ax.autoscale(axis="x")
     low, high = ax.get_xlim()
-    n_letters = max(map(len, texts), default=0) + 2  # with a gap on each side
+    n_letters = max(map(len, texts), default=0) + 2  # with a space on each side
     text_share = min(_MOST_TEXT_SHARE, WIDE_LETTER_INCHES * n_letters / inches_of(ax)[0])
     longest_bar = ends.max(initial=low) - low
     ax.set_xlim(low, max(high, low + longest_bar / (1 - text_share)))
@@ -138,8 +167,6 @@ def add_legend(ax: Any, handles: Sequence[Any], titles: Sequence[str]) -> None:
     """Put a key beside the axes, where it hides nothing. A title may start with an underscore."""
     place = {"loc": "upper left", "bbox_to_anchor": (1.01, 1)}
     n_columns = ceil(len(titles) / _KEY_ROWS)
-    key = ax.legend(
-        handles, [""] * len(titles), ncols=n_columns, frameon=False, fontsize="small", **place
-    )
+    key = ax.legend(handles, [""] * len(titles), ncols=n_columns, frameon=False, **place)
     for text, title in zip(key.get_texts(), titles, strict=True):
-        text.set(text=shorten(title, LONGEST_LABEL), **PLAIN)
+        text.set(text=shorten(title, LONGEST_NAME), **PLAIN)

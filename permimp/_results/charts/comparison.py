@@ -1,6 +1,6 @@
 """Several results in one chart."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import date
 from math import ceil
 from numbers import Real
@@ -12,11 +12,9 @@ from permimp._results.charts import canvas
 from permimp._results.charts.bars import add_bars
 from permimp._results.charts.canvas import PLAIN
 from permimp._results.charts.heatmap import draw_cells
-from permimp._results.importance import ImportanceResult
 from permimp._results.tables import Ranking
-from permimp._results.text import capitalised, number_style, shorten
+from permimp._results.text import capitalised, counted, number_style, shorten
 from permimp._utils.arrays import Array
-from permimp._utils.checks import check_choice
 
 Rankings = dict[Any, Ranking]
 
@@ -24,45 +22,17 @@ _LEAST_WIDTH = 5  # inches
 _LEAST_HEIGHT = 3
 _WIDEST_MAP = 24
 _CLUSTER_HEIGHT = 0.8  # of one group's bars together, in rows
+_RANGE_INCHES = 0.3  # the height of a row
+_LONGEST_BEST = 50  # letters of its name
 _MOST_TICKS = 24
 _MOST_NUMBER_TICKS = 13  # with more numbers as keys, matplotlib chooses round ones
 
 
-def plot_comparison(
-    results: Mapping[Any, ImportanceResult],
-    kind: str = "bar",
-    *,
-    top: int | None = 30,
-    ax: Any = None,
-) -> Any:
-    """Draw several results together, and return the matplotlib axes.
-
-    If the metrics differ, each gets a panel with its own axis. The first is returned, and the
-    others are in ``ax.figure.axes``.
-
-    Parameters
-    ----------
-    results : dict
-        From a title to a result, such as ``{"train": ..., "test": ...}`` or what
-        ``segment_importance`` returns. Groups are matched by name, and ranked by their largest
-        importance.
-    kind : {"bar", "line", "heatmap"}
-        Bars side by side; one line and band for each group, with the keys as the horizontal axis;
-        or a grid of results × groups.
-    top : int or None, default=30
-        Draw only this many groups, and say how many are hidden.
-    ax : matplotlib axes, optional
-    """
-    given = list(results.values()) if isinstance(results, Mapping) else []
-    if not given or not all(isinstance(result, ImportanceResult) for result in given):
-        raise TypeError(
-            'results must be a dict from title to ImportanceResult, such as {"test": result}; '
-            f"got a {type(results).__name__} that is empty or holds something else."
-        )
-    check_choice("kind", kind, ("bar", "line", "heatmap"))
+def draw_side_by_side(results: Rankings, kind: str, top: int | None, ax: Any) -> Any:
+    """Draw bars, lines or a heat map, with one panel for each metric."""
     by_metric: dict[str, Rankings] = {}
-    for key, result in results.items():
-        by_metric.setdefault(result._label, {})[key] = result._ranking()
+    for key, ranking in results.items():
+        by_metric.setdefault(ranking.label, {})[key] = ranking
     names = _ranked_names([*by_metric.values()])
     shown = names[: canvas.count_shown(names, top)]
     if kind == "heatmap" and set(shown) <= set(results):  # a matrix of columns against columns
@@ -90,7 +60,7 @@ def plot_comparison(
 
 
 def _figure_size(kind: str, by_metric: list[Rankings], names: list[str]) -> tuple[float, float]:
-    """Return inches: room for margins, for the texts, and for each panel, bar or cell."""
+    """Return inches: room for the edges, for the texts, and for each panel, bar or cell."""
     n_panels = len(by_metric)
     n_results = max(map(len, by_metric))
     for_names = canvas.name_inches(names)
@@ -120,12 +90,12 @@ def _ranked_names(by_metric: list[Rankings]) -> list[str]:
 
 
 def _grid(rankings: Rankings, names: Sequence[str]) -> Array:
-    """Return means, lower ends and upper ends, each as results × names, with NaN for gaps."""
+    """Return means, lower ends and upper ends, each as results × names, with NaN where absent."""
     grid = np.full((3, len(rankings), len(names)), np.nan)
     for k, ranking in enumerate(rankings.values()):
         shown, places = _matched(ranking, names)
         grid[:, k, places] = np.vstack([ranking.means, ranking.whiskers[0].T])[:, shown]
-    return np.where(np.isfinite(grid), grid, np.nan)
+    return canvas.finite(grid)
 
 
 def _matched(ranking: Ranking, names: Sequence[str]) -> tuple[Array, Array]:
@@ -161,11 +131,11 @@ def _bars(ax: Any, label: str, rankings: Rankings, names: list[str], colours: An
         places = places - _CLUSTER_HEIGHT / 2 + (k + 0.5) * height
         all_ends.append(add_bars(ax, ranking, shown, places, height=height, color=colours[key]))
         all_places.append(places)
-        texts += [format(mean, style) for mean in ranking.means[shown]]
+        texts += canvas.value_texts(ranking.means[shown], ranking.whiskers[0][shown], style)
         handles[key] = ax.containers[-1]
     canvas.write_values(ax, texts, np.concatenate(all_ends), np.concatenate(all_places))
     if len(rankings) == 1:
-        ax.set_title(capitalised(", ".join(ranking.facts[:2])), loc="left", size="small", **PLAIN)
+        canvas.subtitle(ax, capitalised(", ".join(ranking.facts[:2])) + "\n")
     canvas.finish_rows(ax, label, _whisker_legend(rankings, "lines"), len(names))
     return handles
 
@@ -195,3 +165,34 @@ def _lines(ax: Any, label: str, rankings: Rankings, names: list[str], colours: A
     ax.axhline(0, color=canvas.ink(ax), linewidth=0.8)
     ax.spines[["top", "right"]].set_visible(False)
     return handles
+
+
+def draw_ranges(
+    values: Array, names: list[str], label: str | None, *, best: Any, top: int | None, ax: Any
+) -> Any:
+    """Take results × names, which are ranks if there is no label. A ``best`` result is first."""
+    ax, count = canvas.named_rows(names, top, ax, _RANGE_INCHES)
+    values = canvas.finite(values[:, :count])
+    places = np.arange(count)
+    lowest = np.fmin.reduce(values)
+    highest = np.fmax.reduce(values)
+    ax.use_sticky_edges = False
+    ax.barh(places, highest - lowest, left=lowest, height=0.6, color="C0", alpha=0.3)
+    ax.scatter(values.ravel(), np.tile(places, len(values)), s=14, color="C0", zorder=3)
+    legend = "dots: one for each result"
+    if best is not None:
+        ax.scatter(values[0], places, s=30, color="C1", marker="D", zorder=4)
+        legend = f"diamonds: the best, {shorten(best, _LONGEST_BEST)}"
+
+    style = number_style(values, digits=3)
+    origin = 0
+    if label is None:
+        label = "Rank, since the units differ"
+        style = ".0f"
+        origin = 1
+        ax.locator_params(axis="x", integer=True)
+    texts = [f"{low:{style}} to {high:{style}}" for low, high in zip(lowest, highest, strict=True)]
+    canvas.write_values(ax, texts, np.fmax(highest, origin), places, points_away=8)
+    noun = "result" if best is None else "candidate"
+    canvas.subtitle(ax, f"Range over {counted(len(values), noun)}")
+    return canvas.finish_rows(ax, label, legend, count, origin)

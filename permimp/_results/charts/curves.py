@@ -1,7 +1,8 @@
-"""Partial dependence, as one small panel for each group."""
+"""Partial dependence, as a small panel for each curve, or a map for each pair of columns."""
 
 from collections.abc import Mapping
 from datetime import UTC
+from itertools import product
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -20,9 +21,16 @@ _MOST_DOTS = 12  # a number with no more values than this is drawn whole, with a
 _LONGEST_LEVEL = 18
 _MOST_TICKS = 5
 _WORTH_CUTTING = 0.75  # if the central range takes more of the axis than this, all is drawn
-_MARGIN = 0.04  # as a share of the range that is drawn
-_MISSING_GAP = 0.27  # from the end of that range to the point for missing values
+_PADDING = 0.04  # as a share of the range that is drawn
+_TO_MISSING = 0.27  # from the end of that range to the point for missing values
 _LETTERS_ACROSS = 32  # that fit side by side under a panel
+
+_MAP_WIDTH = 4.8  # inches
+_MAP_HEIGHT = 3.9
+_MOST_MAPS_ACROSS = 3
+_MOST_OUTPUTS = 12
+_MOST_LEVEL_TICKS = 25
+_MOST_NUMBER_TICKS = 7
 
 
 class _Axis(NamedTuple):
@@ -78,7 +86,7 @@ def draw_curves(
         heading += f": top {count} of {len(curves)}"
     if has_deciles:
         heading += " (marks: deciles)"
-    ax.set_title(heading + "\n", loc="left", size="small")  # above the panel's own remark
+    canvas.subtitle(ax, heading + "\n")  # above the panel's own remark
     return ax
 
 
@@ -91,7 +99,7 @@ def _draw_curve(
     axis = (_number_axis if is_number else _level_axis)(values, means, details)
     colours = canvas.palette(means.shape[1])
     span = axis.high - axis.low or 1
-    margin = _MARGIN * span if is_number else 0.5
+    padding = _PADDING * span if is_number else 0.5
 
     lines = []
     heights = [axis.means.ravel()]
@@ -105,19 +113,19 @@ def _draw_curve(
 
     ticks = axis.ticks
     labels = axis.labels
-    right = axis.high + margin
+    right = axis.high + padding
     if "at_missing" in details:
-        place = axis.high + (_MISSING_GAP * span if is_number else 1)
+        place = axis.high + (_TO_MISSING * span if is_number else 1)
         at_missing = np.atleast_1d(details["at_missing"])
         ax.scatter(np.full(len(colours), place), at_missing, c=colours, marker="D", s=22)
         heights.append(at_missing)
         ticks = [*ticks, place]
         labels = [*labels, "missing"]
-        right = place + margin
+        right = place + padding
 
     _label_ticks(ax, ticks, labels)
-    ax.set_xlim(axis.low - margin, right)
-    ax.set_title(axis.remark, loc="right", size="x-small", **PLAIN)
+    ax.set_xlim(axis.low - padding, right)
+    ax.set_title(axis.remark, loc="right", size="small", **PLAIN)
     return lines, np.concatenate(heights)
 
 
@@ -196,8 +204,8 @@ def _number_ticks(low: float, high: float, whole: bool) -> tuple[list[float], li
     if low < high:
         locator = MaxNLocator(_MOST_TICKS, steps=[1, 2, 2.5, 5, 10], integer=whole)
         ticks = np.asarray(locator.tick_values(low, high))
-        margin = _MARGIN * (high - low)
-        ticks = ticks[(low - margin <= ticks) & (ticks <= high + margin)]
+        padding = _PADDING * (high - low)
+        ticks = ticks[(low - padding <= ticks) & (ticks <= high + padding)]
     return ticks.tolist(), tick_texts(ticks)
 
 
@@ -232,4 +240,58 @@ def _fit_heights(ax: Any, heights: Array) -> None:
     """Fit the shared vertical axis to what is in sight, with room for the marks of the deciles."""
     heights = heights[np.isfinite(heights)]
     if len(heights) and (span := np.ptp(heights)):
-        ax.set_ylim(heights.min() - 3 * _MARGIN * span, heights.max() + _MARGIN * span)
+        ax.set_ylim(heights.min() - 3 * _PADDING * span, heights.max() + _PADDING * span)
+
+
+def draw_surfaces(
+    surfaces: Mapping[str, tuple[Array, Array, Array]],
+    meaning: Meaning,
+    *,
+    response: str,
+    top: int | None,
+    ax: Any,
+) -> Any:
+    """The cells are of one size. So where the values are quantiles, outliers take little room."""
+    names = list(surfaces)[: canvas.count_shown(list(surfaces), top)]
+    outputs = meaning.outputs[:_MOST_OUTPUTS]
+    count = len(names) * len(outputs)
+    n_columns = min(len(outputs) if len(outputs) > 1 else count, _MOST_MAPS_ACROSS)
+    size = _MAP_WIDTH * n_columns + 0.4, _MAP_HEIGHT * ceil(count / n_columns) + 0.3
+    ax = canvas.new_axes(ax, size)
+    panels = canvas.divide(ax, count, n_columns)
+
+    for panel, (name, output) in zip(panels, product(names, range(len(outputs))), strict=True):
+        first, second, means = surfaces[name]
+        cells = means.reshape(len(first), len(second), -1)[..., output]
+        image = panel.imshow(cells.T, origin="lower", aspect="auto", interpolation="nearest")
+        label = f"Mean {response}"
+        if outputs[output]:
+            label += f" of {shorten(outputs[output], canvas.LONGEST_LABEL)}"
+        panel.figure.colorbar(image, ax=panel, pad=0.02).set_label(label, **PLAIN)
+
+        canvas.name_columns(panel, *_cell_ticks(first), size="small")
+        panel.set_yticks(*_cell_ticks(second), size="small", **PLAIN)
+        first_name, second_name = meaning.pairs[name]
+        panel.set_xlabel(shorten(first_name, canvas.LONGEST_LABEL), **PLAIN)
+        panel.set_ylabel(shorten(second_name, canvas.LONGEST_LABEL), **PLAIN)
+        panel.grid(False)
+
+    heading = "Partial dependence"
+    if len(names) < len(surfaces):
+        heading += f": top {len(names)} of {len(surfaces)}"
+    if len(outputs) < len(meaning.outputs):
+        heading += f", first {len(outputs)} of {len(meaning.outputs)} outputs"
+    heading += "\n(numbers by quantile; only the commonest levels)"
+    canvas.subtitle(ax, heading)
+    return ax
+
+
+def _cell_ticks(values: Array) -> tuple[Array, list[str]]:
+    """Return the cells to label, and their texts. Levels are all named, if there is room."""
+    is_level = values.dtype.kind in "OUSb" and not hasattr(values[0], "tzinfo")
+    step = ceil(len(values) / (_MOST_LEVEL_TICKS if is_level else _MOST_NUMBER_TICKS))
+    places = np.arange(0, len(values), step)
+    if values.dtype.kind in "fiu":
+        return places, tick_texts(values[places].astype(float))
+    texts = distinct_texts(values[places], digits=4)
+    return places, [shorten(text, _LONGEST_LEVEL) for text in texts]

@@ -36,7 +36,7 @@ def draw_pairs(
     ax = canvas.new_axes(ax, (side + for_names + 1.6, 0.8 * (side + for_names) + 0.8))
     draw_cells(ax, cells, shown, shown)
     facts = capitalised(", ".join(ranking.facts))
-    ax.set_title(f"{ranking.label}\n{facts}", loc="left", size="medium", **PLAIN)
+    canvas.subtitle(ax, f"{ranking.label}\n{facts}")
     canvas.say_hidden(ax, len(shown), len(groups))
     return ax
 

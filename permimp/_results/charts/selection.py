@@ -13,12 +13,13 @@ from permimp._utils.arrays import Array
 _MOST_BARS = 40
 _USUAL_BARS = 20  # a small selection is filled up to this with dropped groups
 _LEAST_DROPPED = 8
-_KEPT_AFTER_GAP = 4  # the last of the kept groups, which show where the cut falls
+_LAST_KEPT = 4  # the last of the kept groups, which show where the cut falls
 _ROW_INCHES = 0.26
 _COLOURS = ("C0", "C1", "C2", "C4", "C9", "C8", "C6", "C5", "C3")  # grey is for dropped groups
-_GAP = -1  # stands for the row that marks the kept groups which are not drawn
+_SKIPPED = -1  # stands for the row that marks the kept groups which are not drawn
 _LINES = "lines: 95% interval"
 
+_NEGATED = ", negated"  # ends the name of a score that is a loss. The loss itself is drawn
 _CURVE_INCHES = (6.4, 4)
 _MOST_ON_LINEAR_AXIS = 30
 _MOST_WITH_FINE_TICKS = 5000
@@ -54,12 +55,14 @@ def _draw_bars(
     never = max(round_of_kept.values(), default=0) + 1  # the round of a dropped group sorts last
     kept_in = np.array([round_of_kept.get(name, never) for name in names])
     kept, dropped = np.split(np.lexsort([-means, kept_in]), [len(round_of_kept)])
-    means = np.where(np.isfinite(means), means, np.nan)
+    means = canvas.finite(means)
+    has_lines = bounds is not None
+    ends = np.column_stack([means, means]) if bounds is None else bounds
 
     rows = _choose_rows(kept, dropped)
-    places = np.flatnonzero(rows != _GAP)
+    places = np.flatnonzero(rows != _SKIPPED)
     shown = rows[places]
-    labels = ["⋮" if group == _GAP else names[group] for group in rows]
+    labels = ["⋮" if group == _SKIPPED else names[group] for group in rows]
     ax, n_rows = canvas.named_rows(labels, None, ax, _ROW_INCHES)
     for number in np.unique(kept_in[shown]):
         in_round = kept_in[shown] == number
@@ -68,38 +71,37 @@ def _draw_bars(
             places[in_round],
             means[groups],
             height=0.7,
-            xerr=None if bounds is None else np.abs(bounds[groups].T - means[groups]),
+            xerr=np.abs(canvas.finite(ends[groups]).T - means[groups]) if has_lines else None,
             error_kw={"ecolor": canvas.ink(ax), "elinewidth": 1},
             color=canvas.GREY if number == never else _COLOURS[number % len(_COLOURS)],
             label="Dropped" if number == never else kept_label.format(number),
         )
-    style = number_style(means[shown], 3)
-    texts = [format(mean, style) for mean in means[shown]]
-    ends = means if bounds is None else bounds[:, 1]
-    canvas.write_values(ax, texts, np.fmax(ends[shown], 0), places)
-    for place in np.flatnonzero(rows == _GAP).tolist():
-        _mark_gap(ax, place, n_hidden=len(np.setdiff1d(kept, shown)))
+    texts = canvas.value_texts(means[shown], ends[shown], number_style(means[shown], 3))
+    right_ends = np.fmax(canvas.finite(ends[shown, 1]), means[shown])
+    canvas.write_values(ax, texts, np.fmax(right_ends, 0), places)
+    for place in np.flatnonzero(rows == _SKIPPED).tolist():
+        _mark_skipped(ax, place, n_hidden=len(np.setdiff1d(kept, shown)))
 
-    ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize="small")
+    ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False)
     title = f"{len(kept):,} of {len(names):,} kept"
     if len(shown) < len(names):
         title += f"; {len(names) - len(shown):,} not shown"
-    ax.set_title(title, loc="right", fontsize="small")
+    canvas.subtitle(ax, title, "right")
     return canvas.finish_rows(ax, result._label, remark, n_rows)
 
 
 def _choose_rows(kept: Array, dropped: Array) -> Array:
-    """Return the group in each row. If too many are kept, a gap replaces those in the middle."""
+    """Return the group in each row. If too many are kept, one row replaces those in the middle."""
     dropped = dropped[: max(_LEAST_DROPPED, _USUAL_BARS - len(kept))]
     room = _MOST_BARS - len(dropped)
     if len(kept) <= room:
         return np.concatenate([kept, dropped])
-    first = kept[: room - _KEPT_AFTER_GAP]
-    last = kept[-_KEPT_AFTER_GAP:]
-    return np.concatenate([first, [_GAP], last, dropped])
+    first = kept[: room - _LAST_KEPT]
+    last = kept[-_LAST_KEPT:]
+    return np.concatenate([first, [_SKIPPED], last, dropped])
 
 
-def _mark_gap(ax: Any, place: int, n_hidden: int) -> None:
+def _mark_skipped(ax: Any, place: int, n_hidden: int) -> None:
     ax.axhspan(place - 0.4, place + 0.4, color=canvas.GREY, alpha=0.2, linewidth=0)
     ax.text(
         0.5,
@@ -118,7 +120,8 @@ def draw_curve(
 ) -> Any:
     """Draw the held-out score against the number of groups, and mark the chosen number."""
     sizes = cv_results["n_features"]
-    means = cv_results["mean_test_score"]
+    metric = scoring.removesuffix(_NEGATED)
+    means = cv_results["mean_test_score"] * (1 if metric == scoring else -1)
     stds = cv_results["std_test_score"]
     ax = canvas.new_axes(ax, _CURVE_INCHES)
     ax.plot(sizes, means, marker="o", markersize=3, color="C0", label="Mean over folds")
@@ -127,7 +130,7 @@ def draw_curve(
     ax.axvline(chosen, color="C3", linestyle="--", linewidth=1, label=f"Chosen: {chosen}")
     _mark_sizes(ax, largest=sizes[-1])
     ax.set_xlabel("Number of features" if sizes[-1] == n_columns else "Number of feature groups")
-    ax.set_ylabel(f"Held-out {printable(scoring)}", **canvas.PLAIN)
+    ax.set_ylabel(f"Held-out {printable(metric)}", **canvas.PLAIN)
     ax.legend(framealpha=1, edgecolor="none")
     ax.spines[["top", "right"]].set_visible(False)
     return ax
