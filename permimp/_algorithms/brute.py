@@ -8,6 +8,7 @@ import numpy as np
 
 from permimp._algorithms.base import Algorithm, Block, OutputRequest, donors_of, tiles
 from permimp._data import Mixer, Table
+from permimp._data.probe import another_batch
 from permimp._models.model import Model
 from permimp._utils.arrays import Array, Outputs
 from permimp._utils.errors import Declined
@@ -15,7 +16,8 @@ from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.rounding import LAST_BITS, agree, noise_of, precision_of
 from permimp._utils.workers import stop_if_cancelled
 
-_PROBED_ROWS = 128
+_LEAST_PROBED = 128  # rows
+_PROBED_SHARE = 1 / 128  # of the predictions of the job, up to all the rows
 _LEAST_TOLERANCE = 1e-10
 _REASONS = {
     "noise": "the model gives different outputs for the same input",
@@ -106,24 +108,24 @@ class Brute(Algorithm):
     def _treats_rows_alone(self) -> bool:
         """Check that a row's prediction does not depend on the other rows in the batch.
 
-        Some rows are predicted again, repeated and in another order. That hardly changes a
-        batch's mean, so those with the lowest and the highest outputs are also predicted apart.
+        Some rows are predicted again, in another order. That hardly changes a batch's mean, so
+        those with the lower and those with the higher outputs are also predicted apart.
         """
-        model = self.request.model
-        table = self.request.table
-        count = min(table.n_rows, _PROBED_ROWS)
-        rows = np.random.RandomState(0).randint(table.n_rows, size=count + 1)
-        n_extreme = 2 + count // 8
+        request = self.request
+        model = request.model
+        table = request.table
+        affordable = min(table.n_rows, _PROBED_SHARE * request.n_predictions)
+        rows = another_batch(table, max(_LEAST_PROBED, int(affordable)))
         try:
-            seen = {m: model.call(m, table.rows(rows)) for m in self.request.methods}
+            seen = {m: model.call(m, table.rows(rows)) for m in request.methods}
             if not all(_same(seen[m], self.unshuffled[m][rows]) for m in seen):
                 return False
-            method = model.finest_method() or self.request.methods[0]
+            method = model.finest_method() or request.methods[0]
             outputs = seen[method] if method in seen else model.call(method, table.rows(rows))
             order = np.argsort(outputs.reshape(len(rows), -1)[:, 0], kind="stable")
             return all(
-                _same(model.call(method, table.rows(rows[ends])), outputs[ends], among=outputs)
-                for ends in (order[:n_extreme], order[-n_extreme:])
+                _same(model.call(method, table.rows(rows[half])), outputs[half], among=outputs)
+                for half in np.array_split(order, 2)
             )
         except Exception:  # the model takes the whole table, but not a part of it
             return False

@@ -7,21 +7,23 @@ The results become extra donors, from which the last model's algorithm takes a a
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from permimp._algorithms.base import Algorithm, Block, OutputRequest, Unknown, donors_of, tiles
 from permimp._algorithms.checked import MODEL_LOCK
+from permimp._algorithms.linear.readers import is_linear
 from permimp._data import Move, Table, as_table
-from permimp._data.comparing import same_values
+from permimp._data.comparing import changed_columns, same_values
 from permimp._data.probe import without_index
 from permimp._models.composites import cut_forwarder
 from permimp._models.model import Model
 from permimp._models.pipelines.cut import CONSTANT, PipelineCut, checked_cut, count_steps_to_trace
 from permimp._models.pipelines.experiments import rows_to_trace, trace_by_experiment
-from permimp._models.wrappers import chain, flatten, is_pipeline
+from permimp._models.wrappers import chain, flatten, is_pipeline, unwrap
 from permimp._utils.arrays import LANES, Array, slices
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, items_per_chunk
@@ -32,16 +34,14 @@ _WORTH_TRACING = 3
 Choose = Callable[[OutputRequest], Algorithm]
 
 
-# Where to cut a Pipeline or a selector, and which algorithm serves that cut.
-#
-# Known first steps are cut off without experiments. If an unknown step comes next, the rest of the
-# Pipeline comes here again, and is then traced by experiment.
-
-
 def pipeline_algorithm(
     request: OutputRequest, choose: Choose, *, at_any_size: bool = False
 ) -> Algorithm:
-    """Return the algorithm for a Pipeline. ``choose`` picks one for the steps that are left."""
+    """Return the algorithm for a Pipeline. ``choose`` picks one for the steps that are left.
+
+    Known first steps are cut off without experiments. If an unknown step comes next, the rest of
+    the Pipeline comes here again, and is then traced by experiment.
+    """
     model = request.model.core
     if not is_pipeline(model):
         raise Unknown("the model is not a Pipeline")
@@ -58,25 +58,27 @@ def _traced_by_experiment(request: OutputRequest, choose: Choose, at_any_size: b
     n_traced = count_steps_to_trace(steps[:-1])
     if not n_traced:
         raise Declined(problem)
-    if not at_any_size and request.n_predictions < _WORTH_TRACING * rows_to_trace(request.table):
-        raise Declined(f"{problem}, and the job is too small to repay tracing it")
+    cost = 0.0 if at_any_size else rows_to_trace(request.table) / request.n_predictions
+    if _WORTH_TRACING * cost > 1:
+        raise Unknown(f"{problem}, and the job is too small to repay tracing it")
 
     traced = steps[:n_traced]
     names = ", ".join(type(step).__name__ for step in traced)
+    # Tracing spares the steps only for the columns that feed no mixed output.
+    most_feeders = 1 - _WORTH_TRACING * cost / 2
     try:
-        cut = trace_by_experiment(traced, chain(steps[n_traced:]), request.table)
+        cut = trace_by_experiment(traced, chain(steps[n_traced:]), request.table, most_feeders)
     except Declined as reason:
         raise Declined(f"its first steps ({names}) cannot be traced: {reason}") from reason
+    if len(cut.feeders) == request.table.n_columns and _is_cheap(cut.rest) and not at_any_size:
+        raise Unknown(f"its first steps ({names}) mix most of the columns")
+    return (PartlyMixed if len(cut.feeders) else Piped)(request, cut, choose)
 
-    note = f"The Pipeline's steps ({names}) were traced by experiment."
-    algorithm: Algorithm
-    if len(cut.feeders):
-        algorithm = PartlyMixed(request, cut, choose)
-        note += f" They mix {len(cut.feeders)} of their {request.table.n_columns} columns."
-    else:
-        algorithm = Piped(request, cut, choose)
-    algorithm.notes = [note, *algorithm.notes]
-    return algorithm
+
+def _is_cheap(model: Any) -> bool:
+    """Tell whether a model predicts a row in less time than it takes to make it an extra donor."""
+    last = unwrap(flatten(model)[-1])
+    return is_linear(last) or hasattr(last, "tree_")
 
 
 def selector(request: OutputRequest, choose: Choose) -> Algorithm:
@@ -155,6 +157,7 @@ class PartlyMixed(Piped):
     def __init__(self, request: OutputRequest, cut: PipelineCut, choose: Choose) -> None:
         super().__init__(request, cut, choose)
         self.hints = replace(self.hints, rounds_by_batch=True, cheap_pairs=False, additive=None)
+        self._takes_extra_donors = not (self.inner.calls_the_model or _is_cheap(cut.rest))
 
     def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         needs_steps = np.array([self._cut.needs_steps(columns) for columns in groups], dtype=bool)
@@ -190,15 +193,24 @@ class PartlyMixed(Piped):
             Move(columns, repeated_rows, drawn.ravel())
             for columns, drawn in zip(groups, np.broadcast_to(donors, shape), strict=True)
         ]
+        if self._takes_extra_donors:
+            with suppress(Declined):
+                return self._from_extra_donors(moves, rows, shape)
+        return iter([self._ask_model(moves, shape)])
+
+    def _from_extra_donors(
+        self, moves: list[Move], rows: Array, shape: tuple[int, int, int]
+    ) -> Iterator[Block]:
         shuffled = without_index(self.request.table.mix(moves))
-        try:
-            with MODEL_LOCK:
-                extra = as_table(self._cut.transform(shuffled))
-                inner = self.inner.with_extra_donors(rows, extra)
-        except Declined:
-            return iter([self._ask_model(moves, shape)])
+        with MODEL_LOCK:
+            extra = as_table(self._cut.transform(shuffled))
+            inner = self.inner.with_extra_donors(rows, extra)
+        if self._cut.is_all_mixed:
+            outputs = changed_columns(self.inner.request.table.take(rows), extra, len(moves))
+        else:
+            outputs = self._mapped([move.columns for move in moves])
         extra_donors = len(rows) + np.arange(extra.n_rows).reshape(shape)
-        return inner.blocks(self._mapped(groups), np.arange(len(rows)), extra_donors)
+        return inner.blocks(outputs, np.arange(len(rows)), extra_donors)
 
     def _ask_model(self, moves: list[Move], shape: tuple[int, int, int]) -> Block:
         with MODEL_LOCK:

@@ -12,7 +12,7 @@ from permimp._algorithms.base import Block, Hints, assemble
 from permimp._algorithms.checked import MOST_DISORDER, CheckedAlgorithm
 from permimp._algorithms.links import Links, identity
 from permimp._data import Table
-from permimp._data.probe import Probe, batches_of, probes
+from permimp._data.probe import Probe, batches_of, extreme_rows, probes
 from permimp._utils.arrays import Array, Outputs, slices
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, budget, items_per_chunk
@@ -83,7 +83,9 @@ def column_sizes(X: Any, rows: Array) -> Array:
         entries = X.tocoo(copy=False)
         np.maximum.at(sizes, entries.col, np.abs(entries.data * rows[entries.row], dtype=float))
         return sizes
-    where = True if rows.all() else rows[:, None]
+    if rows.all():
+        return np.abs(X[extreme_rows(X)], dtype=float).max(axis=0)
+    where = rows[:, None]
     highest = np.maximum.reduce(X, where=where, initial=0).astype(float)
     lowest = np.minimum.reduce(X, where=where, initial=0).astype(float)
     return np.maximum(highest, -lowest)

@@ -2,12 +2,11 @@
 
 import sys
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from permimp._data.table import Mixer, Move, Table, extreme_rows
+from permimp._data.table import Mixer, Move, Table
 from permimp._utils.arrays import Array, slices
 from permimp._utils.memory import Share, items_per_chunk
 
@@ -30,6 +29,10 @@ class ArrayTable(Table):
     @property
     def row_bytes(self) -> float:
         return max(8, self.native.itemsize) * self.native[0].size
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.is_matrix and self.native.dtype.kind in "fiub"
 
     def mix(self, moves: Sequence[Move]) -> Array:
         moves = [self._fewest_columns(move) for move in moves]
@@ -83,12 +86,6 @@ class ArrayTable(Table):
         if not self.is_matrix:
             raise ValueError("X has more than two dimensions")
         return self.native if self.native.dtype.kind in "fiub" else self.native.astype(float)
-
-    @cached_property
-    def odd_rows(self) -> Array:
-        if self.native.dtype.kind not in "fiub":
-            return super().odd_rows
-        return extreme_rows(np.asarray(self.native).reshape(self.n_rows, -1))
 
     def mixer(self, rows: Array) -> Mixer:
         plain = type(self.native) is np.ndarray and self.native.dtype.kind in "fiub"

@@ -1,5 +1,6 @@
 """Comparing tables cell by cell, whatever they hold: numbers, labels or missing values."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,8 @@ from scipy import sparse
 
 from permimp._data.dataset import as_table
 from permimp._data.table import Table
-from permimp._utils.arrays import Array
+from permimp._utils.arrays import Array, slices
+from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.rounding import TRANSFORMED_VALUES
 
 _MISSING = -1.2345e300  # stands for NaN, which would differ from itself
@@ -19,13 +21,17 @@ class Comparer:
     """Compares tables that have the columns of a ``reference`` table.
 
     ``numbers`` turns each table into a matrix, dense or sparse, and ``differences`` compares two
-    such matrices.
+    such matrices. If the reference is sparse, its empty columns are summed into one, which is the
+    last. ``places`` gives the column in the matrix for each column of the table.
     """
 
     def __init__(self, reference: Table) -> None:
         self._n_columns = reference.n_columns
         self._label_columns = _label_columns(reference)
         self._label_codes: dict[Any, int] = {}
+        self.places = _places(reference)
+        self._is_sparse = reference.is_sparse
+        self.width = int(self.places.max()) + 1
         self.reference = self.numbers(reference)
         self._tolerances = _tolerances(self.reference)
 
@@ -33,14 +39,21 @@ class Comparer:
         """Return the table as numbers. Equal labels get equal numbers, in all tables."""
         if table.n_columns != self._n_columns:
             raise ValueError(f"expected {self._n_columns} columns, but got {table.n_columns}")
-        if table.is_sparse:
+        if self._is_sparse:
             stored = sparse.csr_array(table.numeric(), dtype=float, copy=True)
             stored.data[np.isnan(stored.data)] = _MISSING
+            places = self.places[stored.indices]
+            if self.width < self._n_columns:  # so that the summed values cannot cancel
+                np.abs(stored.data, out=stored.data, where=places == self.width - 1)
+            shape = table.n_rows, self.width
+            stored = sparse.csr_array((stored.data, places, stored.indptr), shape=shape)
+            stored.sum_duplicates()
             return stored
         if len(self._label_columns):
             values = self._with_coded_labels(table)
         else:
-            values = table.numeric().astype(float)
+            values = table.numeric()
+            values = (values.toarray() if table.is_sparse else values).astype(float)
         values[np.isnan(values)] = _MISSING
         return values
 
@@ -78,7 +91,7 @@ class Comparer:
         marks = self.differences(first, second)
         if not sparse.issparse(marks):
             return np.where(marks.any(axis=0), marks.argmax(axis=0), -1)
-        found = np.full(self._n_columns, -1)
+        found = np.full(self.width, -1)
         rows, columns = marks.nonzero()
         found[columns] = rows
         return found
@@ -88,8 +101,33 @@ def same_values(first: Table, second: Table) -> bool:
     """Tell whether two tables hold the same values, up to rounding."""
     if (first.n_rows, first.n_columns) != (second.n_rows, second.n_columns):
         return False
+    size = max(_SAMPLED_ROWS, items_per_chunk(first.row_bytes, Share.BLOCK))
+    if first.n_rows > size:
+        parts = np.array_split(np.arange(first.n_rows), math.ceil(first.n_rows / size))
+        return all(same_values(first.take(rows), second.take(rows)) for rows in parts)
     comparer = Comparer(first)
     return not comparer.differing_columns(comparer.reference, comparer.numbers(second)).any()
+
+
+def changed_columns(own: Table, shuffled: Table, n_groups: int) -> list[Array]:
+    """Find the columns that each group changes. ``shuffled`` is groups × repeats × own rows."""
+    comparer = Comparer(own)
+    after = comparer.numbers(shuffled)
+    group_rows = shuffled.n_rows // n_groups
+    before = comparer.reference[np.arange(group_rows) % own.n_rows]
+    return [
+        np.flatnonzero(comparer.differing_columns(after[part], before)[comparer.places])
+        for part in slices(shuffled.n_rows, group_rows)
+    ]
+
+
+def _places(table: Table) -> Array:
+    if not table.is_sparse:
+        return np.arange(table.n_columns)
+    used = np.unique(table.numeric().indices)
+    places = np.full(table.n_columns, len(used), dtype=np.int32)
+    places[used] = np.arange(len(used))
+    return places
 
 
 def _label_columns(table: Table) -> list[int]:

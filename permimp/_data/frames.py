@@ -8,7 +8,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from permimp._data.arrays import ArrayTable
-from permimp._data.table import Move, Table, combine_codes, extreme_rows, factorize
+from permimp._data.table import Move, Table, combine_codes, factorize
 from permimp._utils.arrays import Array
 
 
@@ -96,7 +96,7 @@ class FrameTable(Table):
             return None
         return series.cat.get_categories().to_list()
 
-    def _holds_numbers(self, j: int) -> bool:
+    def holds_numbers(self, j: int) -> bool:
         dtype = self._series(j).dtype
         return dtype.is_numeric() or dtype in (nw.Boolean, nw.Object)
 
@@ -144,20 +144,14 @@ class PandasTable(FrameTable):
         return [column for _, column in self.native.items()]
 
     @cached_property
-    def odd_rows(self) -> Array:
-        if self._array is not None:
-            return self._array.odd_rows
-        return extreme_rows(self.numeric()) if self._is_numeric else super().odd_rows
-
-    @cached_property
-    def _is_numeric(self) -> bool:
+    def is_numeric(self) -> bool:
         return all(isinstance(kind, np.dtype) and kind.kind in "fiu" for kind in self.native.dtypes)
 
     def _series(self, j: int) -> Any:
         return nw.from_native(self._columns[j].rename("values"), series_only=True)
 
-    def _holds_numbers(self, j: int) -> bool:
-        return not _is_text(self._columns[j]) and super()._holds_numbers(j)
+    def holds_numbers(self, j: int) -> bool:
+        return not _is_text(self._columns[j]) and super().holds_numbers(j)
 
     def column(self, j: int) -> Array:
         return super().column(j) if self._array is None else self._array.column(j)
@@ -225,7 +219,7 @@ class PandasTable(FrameTable):
         return type(self)(joined)
 
     def numeric(self) -> Array:
-        return self.native.to_numpy() if self._is_numeric else super().numeric()
+        return self.native.to_numpy() if self.is_numeric else super().numeric()
 
 
 def _is_text(column: Any) -> bool:

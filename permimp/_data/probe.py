@@ -1,8 +1,15 @@
-"""Small shuffles on which to compare a fast path with the model."""
+"""The rows on which a fast path is compared with the model. All ways of picking them are here.
+
+- ``rare_rows``: a fault often shows only at an extreme number, a missing value or a rare label.
+- ``another_batch``: real rows in other company, for code that may look at its whole batch.
+- ``probes``: small shuffles, for columns that are mixed up and values that are misread.
+- ``draw_origins``: made-up rows, in which the rare values of different columns meet.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -11,9 +18,124 @@ from permimp._data.table import Move, Table
 from permimp._utils.arrays import Array, slices
 
 _ORDINARY_ROWS = 32
-
-_SHARE_OF_GAPS = 1 / 8
+_REPEATED_ROWS = 7
+_CATEGORY_COLUMNS = 8  # whose categories each get a row
+_CATEGORIES = 16  # in each of those columns
+_PIECES = 256  # of the rows, in the search for a column's extremes
+_LEAST_WIDTH = 64  # NumPy is slow on shorter rows
+_SHARE_OF_MISSING = 1 / 8
 _SHARE_OF_ENDS = 1 / 4  # of the numbers drawn, at least these are a column's least or greatest
+
+_known_rare_rows: WeakKeyDictionary[Table, Array] = WeakKeyDictionary()
+
+
+def spaced_rows(n_rows: int, count: int) -> Array:
+    """Return up to ``count`` rows, evenly spaced from the first to the last."""
+    return np.linspace(0, n_rows - 1, min(n_rows, count)).astype(int)
+
+
+def rare_rows(table: Table) -> Array:
+    """Return rows with each column's least, greatest and a missing value, or its rarest label."""
+    if table not in _known_rare_rows:
+        if table.is_sparse:
+            found = [_extreme_stored_rows(table.numeric().tocsc())]
+        elif table.is_numeric:
+            found = [extreme_rows(np.asarray(table.numeric()))]
+        else:
+            found = [_rare_rows_of_column(table, j) for j in range(table.n_columns)]
+        _known_rare_rows[table] = np.unique(np.concatenate(found))
+    return _known_rare_rows[table]
+
+
+def _rare_rows_of_column(table: Table, j: int) -> Array:
+    numbers = _as_numbers(table, j)
+    if numbers is not None:
+        return extreme_rows(numbers.reshape(table.n_rows, -1))
+    codes = table.codes(np.array([j]))
+    found = [np.argmax(codes == np.bincount(codes).argmin())]
+    with suppress(TypeError, ValueError):  # as for cells that hold arrays
+        found.append(table.is_missing(j).reshape(table.n_rows, -1).any(axis=1).argmax())
+    return np.array(found)
+
+
+def extreme_rows(values: Array) -> Array:
+    """Return rows with each column's least number, greatest number and a NaN."""
+    if values.flags.f_contiguous and not np.isnan(values.max()):
+        return np.union1d(values.argmin(axis=0), values.argmax(axis=0))
+    n_rows, n_columns = values.shape
+    n_joined = _LEAST_WIDTH // n_columns
+    if values.flags.c_contiguous and n_joined > 1 and n_rows > _PIECES * n_joined:
+        # Lay some rows side by side. The extremes of the longer rows leave a few to choose from.
+        stop = n_rows - n_rows % n_joined
+        starts = n_joined * _extremes_by_piece(values[:stop].reshape(-1, n_joined * n_columns))
+        rows = np.append(starts[:, None] + np.arange(n_joined), np.arange(stop, n_rows))
+        return rows[_extremes_by_piece(values[rows])]
+    return _extremes_by_piece(values)
+
+
+def _extremes_by_piece(values: Array) -> Array:
+    # np.maximum gives NaN if the column has one, and else the greatest number.
+    found = [_first_row_with(np.maximum, values), _first_row_with(np.fmin, values)]
+    if np.isnan(values[found[0], np.arange(values.shape[1])]).any():
+        found.append(_first_row_with(np.fmax, values))
+    return np.unique(found)
+
+
+def _first_row_with(extreme: np.ufunc, values: Array) -> Array:
+    """Find each column's extreme value: first the piece of rows that has it, and then the row.
+
+    ``argmax`` over the rows would transpose the whole array, which is several times slower.
+    """
+    size = min(len(values), max(_PIECES, len(values) // _PIECES))
+    starts = np.arange(0, len(values), size)
+    by_piece = np.array([extreme.reduce(values[start : start + size]) for start in starts])
+    best = extreme.reduce(by_piece)
+
+    def first_match(candidates: Array) -> Array:
+        return ((candidates == best) | (np.isnan(candidates) & np.isnan(best))).argmax(axis=0)
+
+    first = starts[first_match(by_piece)]
+    rows = np.minimum(first + np.arange(size)[:, None], len(values) - 1)
+    return first + first_match(values[rows, np.arange(values.shape[1])])
+
+
+def _extreme_stored_rows(X: Any) -> Array:
+    """Do the same for the stored entries of a CSC matrix."""
+    counts = np.diff(X.indptr)
+    filled = np.flatnonzero(counts)
+    column = np.repeat(np.arange(len(filled)), counts[filled])
+    found = [np.arange(0)]
+    for extreme in (np.maximum, np.fmin, np.fmax) if X.nnz else ():
+        best = extreme.reduceat(X.data, X.indptr[filled])[column]
+        hits = np.flatnonzero((X.data == best) | (np.isnan(X.data) & np.isnan(best)))
+        found.append(X.indices[hits[np.unique(column[hits], return_index=True)[1]]])
+    return np.concatenate(found)
+
+
+def rows_of_special_values(values: Array, is_category: Array) -> list[int]:
+    """Find rows on which libraries of trees differ: missing or infinite values, and categories.
+
+    ``values`` is columns × rows, as the trees read them. There, a code may have become NaN.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        not_finite = np.flatnonzero(~np.isfinite(values.sum(axis=1)))
+    rows = []
+    for is_special in (np.isnan, np.isinf):
+        rows += sorted({int(is_special(values[j]).argmax()) for j in not_finite})[:_ORDINARY_ROWS]
+    for j in np.flatnonzero(is_category)[:_CATEGORY_COLUMNS]:
+        rows += np.unique(values[j], return_index=True)[1][-_CATEGORIES:].tolist()  # NaN is last
+    return rows
+
+
+def another_batch(table: Table, count: int) -> Array:
+    """Return the rare rows and up to ``count`` others, in a random order and with a few repeats.
+
+    Code that fills a missing value from its batch, or clips by it, then gives other outputs.
+    """
+    rng = np.random.default_rng(0)
+    drawn = rng.choice(table.n_rows, min(table.n_rows, count), replace=False)
+    rows = rng.permutation(np.union1d(drawn, rare_rows(table)))
+    return np.append(rows, rng.choice(rows, _REPEATED_ROWS))
 
 
 class Probe(NamedTuple):
@@ -30,7 +152,7 @@ class Probe(NamedTuple):
 
 def probes(table: Table, extra_rows: Sequence[int] = ()) -> list[Probe]:
     """Return one probe for columns that are mixed up, and one for values that are misread."""
-    odd_rows = np.union1d(table.odd_rows, extra_rows).astype(int)
+    odd_rows = np.union1d(rare_rows(table), extra_rows).astype(int)
     if not len(odd_rows):
         return [_probe_of_columns(table)]
     return [_probe_of_columns(table), _probe_of_values(table, odd_rows)]
@@ -41,9 +163,10 @@ def _probe_of_columns(table: Table) -> Probe:
 
     So for any two columns, some group has the one without the other.
     """
-    rows = np.linspace(0, table.n_rows - 1, min(table.n_rows, _ORDINARY_ROWS)).astype(int)
-    numbers = np.arange(1, table.n_columns + 1)
-    groups = [np.flatnonzero(numbers >> bit & 1) for bit in range(table.n_columns.bit_length())]
+    rows = spaced_rows(table.n_rows, _ORDINARY_ROWS)
+    columns = _columns_in_use(table, rows)
+    numbers = np.arange(1, len(columns) + 1)
+    groups = [columns[numbers >> bit & 1 == 1] for bit in range(len(columns).bit_length())]
     return Probe(groups, rows, np.roll(rows, len(rows) // 2))
 
 
@@ -53,8 +176,17 @@ def _probe_of_values(table: Table, odd_rows: Array) -> Probe:
     So each odd value is once kept, once replaced, and once given to an ordinary row.
     """
     partners = (odd_rows + table.n_rows // 2) % table.n_rows
-    halves = [np.arange(first, table.n_columns, 2) for first in range(min(2, table.n_columns))]
-    return Probe(halves, np.append(odd_rows, partners), np.append(partners, odd_rows))
+    rows = np.append(odd_rows, partners)
+    columns = _columns_in_use(table, rows)
+    halves = [columns[first::2] for first in range(min(2, len(columns)))]
+    return Probe(halves, rows, np.append(partners, odd_rows))
+
+
+def _columns_in_use(table: Table, rows: Array) -> Array:
+    """Leave out the columns in which these rows store nothing. A hasher has a million of them."""
+    if not table.is_sparse:
+        return np.arange(table.n_columns)
+    return np.union1d(table.numeric()[rows].indices, [0])
 
 
 def batches_of(samples: list[Probe], most_outputs: int) -> Iterator[list[Probe]]:
@@ -67,24 +199,19 @@ def batches_of(samples: list[Probe], most_outputs: int) -> Iterator[list[Probe]]
             yield [Probe(groups, rows[part], donors[part])]
 
 
-# Made-up rows that bring the rare values of different columns together.
-#
-# Such rows are given by their origins: ``origins[j, i]`` is the row of the table that gives the
-# made-up row i its value in column j.
-
-
 def draw_origins(table: Table, n_sorted: int, n_odd: int, rng: np.random.RandomState) -> Array:
     """Return the origins of some sorted rows, followed by those of some odd rows.
 
+    ``origins[j, i]`` is the row of the table that gives the made-up row i its value in column j.
     In the sorted rows, all columns rise together. In the odd rows, each cell is drawn on its own,
-    and is often an extreme number, a gap or a rare label. So the extremes of any three columns,
-    each at either end, meet in about one row of 300.
+    and is often an extreme number, a missing value or a rare label. So the extremes of any three
+    columns, each at either end, meet in about one row of 300.
     """
     origins = np.empty((table.n_columns, n_sorted + n_odd), dtype=np.int32)
     ranks = np.linspace(0, table.n_rows - 1, n_sorted).astype(int)
     for j in range(table.n_columns):
         numbers = _as_numbers(table, j)
-        if numbers is None:
+        if numbers is None or numbers.ndim > 1:
             values = table.codes(np.array([j]))
             odd = rng.choice(np.unique(values, return_index=True)[1], n_odd)
         else:
@@ -106,12 +233,16 @@ def without_index(X: Any) -> Any:
 
 
 def _as_numbers(table: Table, j: int) -> Array | None:
-    """Return a column as floats with NaN for its gaps, or None if it holds labels."""
+    """Return a column as floats with NaN for what is missing, or None if it holds labels."""
+    if not table.holds_numbers(j):
+        return None
     values = table.column(j)
-    if values.ndim > 1 or values.dtype.kind in "US":
+    if values.dtype.kind in "fiub":
+        return values.astype(float, copy=False)
+    if values.dtype.kind in "US":
         return None
     with suppress(TypeError, ValueError):
-        numbers = np.full(len(values), np.nan)
+        numbers = np.full(values.shape, np.nan)
         present = ~table.is_missing(j)
         numbers[present] = values[present].astype(float)
         return numbers
@@ -121,11 +252,11 @@ def _as_numbers(table: Table, j: int) -> Array | None:
 def _draw_odd_numbers(numbers: Array, count: int, rng: np.random.RandomState) -> Array:
     """Draw rows, such that the 10 most extreme values come about as often as the next 90."""
     distinct, rows = np.unique(numbers, return_index=True)  # NaN comes last
-    has_gaps = np.isnan(distinct[-1])
-    n_values = max(1, len(distinct) - has_gaps)
+    has_missing = np.isnan(distinct[-1])
+    n_values = max(1, len(distinct) - has_missing)
     exponents = (rng.rand(count) - _SHARE_OF_ENDS).clip(0) / (1 - _SHARE_OF_ENDS)
     depths = (n_values**exponents).astype(int) - 1
     places = np.where(rng.rand(count) < 0.5, depths, n_values - 1 - depths)
-    if has_gaps:
-        places[rng.rand(count) < _SHARE_OF_GAPS] = len(distinct) - 1
+    if has_missing:
+        places[rng.rand(count) < _SHARE_OF_MISSING] = len(distinct) - 1
     return rows[places]

@@ -129,19 +129,6 @@ class SparseTable(Table):
         codes[rows] = factorize(stored) + (len(rows) < self.n_rows)
         return codes
 
-    @cached_property
-    def odd_rows(self) -> Array:
-        data = self._csc.data
-        starts = self._csc.indptr
-        filled = np.diff(starts) > 0
-        found = [np.arange(0)]
-        column = np.repeat(np.arange(filled.sum()), np.diff(starts)[filled])
-        for ufunc in (np.maximum, np.fmin, np.fmax) if len(data) else ():
-            best = ufunc.reduceat(data, starts[:-1][filled])[column]
-            hits = np.flatnonzero((data == best) | (np.isnan(data) & np.isnan(best)))
-            found.append(self._csc.indices[hits[np.unique(column[hits], return_index=True)[1]]])
-        return np.unique(np.concatenate(found))
-
     def numeric(self) -> Any:
         return self._csr
 

@@ -2,16 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
 
 from permimp._utils.arrays import Array
-
-_PIECES = 256
 
 
 class Move(NamedTuple):
@@ -41,6 +37,11 @@ class Table(ABC):
     def row_bytes(self) -> float:
         """Roughly what one row takes once a model has converted it."""
         return 8.0 * self.n_columns
+
+    @property
+    def is_numeric(self) -> bool:
+        """True for a dense matrix of plain numbers, of which ``numeric`` is quick."""
+        return False
 
     @property
     def names(self) -> list[str]:
@@ -83,25 +84,9 @@ class Table(ABC):
         """Number the rows from 0. Rows with one number have identical values in ``columns``."""
         return combine_codes((factorize(self.column(j)) for j in columns), self.n_rows)
 
-    @cached_property
-    def odd_rows(self) -> Array:
-        """Rows that hold each column's least, greatest and a missing value, or its rarest label."""
-        found = [np.arange(0), *(self._odd_rows_of(j) for j in range(self.n_columns))]
-        return np.unique(np.concatenate(found))
-
-    def _odd_rows_of(self, j: int) -> Array:
-        values = self.column(j) if self._holds_numbers(j) else None
-        if values is not None and values.dtype == object:
-            with suppress(TypeError, ValueError):
-                values = np.where(self.is_missing(j), np.nan, values).astype(float)
-        if values is not None and values.dtype.kind in "fiub":
-            return extreme_rows(values.reshape(self.n_rows, -1))
-        codes = self.codes(np.array([j]))
-        rarest = np.argsort(np.bincount(codes), kind="stable")[:1]
-        return np.array([np.argmax(codes == rarest), self.is_missing(j).argmax()])
-
-    def _holds_numbers(self, j: int) -> bool:
-        return True  # as far as the container knows
+    def holds_numbers(self, j: int) -> bool:
+        """Tell whether a column may hold numbers, as far as the container knows."""
+        return True
 
     def rows(self, rows: Array | None = None) -> Any:
         """Copy some or all rows into a new container like X."""
@@ -149,35 +134,6 @@ class Mixer:
     def is_intact(self) -> bool:
         """Tell, after the last mix, that the model has not written to a copy that was reused."""
         return True
-
-
-def extreme_rows(values: Array) -> Array:
-    """Return rows with each column's least number, greatest number and first NaN."""
-    if values.flags.f_contiguous and not np.isnan(values.max()):
-        return np.union1d(values.argmin(axis=0), values.argmax(axis=0))
-    # np.maximum gives NaN if the column has one, and else the greatest number.
-    found = [_first_row_with(np.maximum, values), _first_row_with(np.fmin, values)]
-    if np.isnan(values[found[0], np.arange(values.shape[1])]).any():
-        found.append(_first_row_with(np.fmax, values))
-    return np.unique(found)
-
-
-def _first_row_with(extreme: np.ufunc, values: Array) -> Array:
-    """Find each column's extreme value: first the piece of rows that has it, and then the row.
-
-    ``argmax`` over the rows would transpose the whole array, which is several times slower.
-    """
-    size = max(_PIECES, len(values) // _PIECES)
-    starts = np.arange(0, len(values), size)
-    by_piece = np.array([extreme.reduce(values[start : start + size]) for start in starts])
-    best = extreme.reduce(by_piece)
-
-    def first_match(candidates: Array) -> Array:
-        return ((candidates == best) | (np.isnan(candidates) & np.isnan(best))).argmax(axis=0)
-
-    first = starts[first_match(by_piece)]
-    rows = np.minimum(first + np.arange(size)[:, None], len(values) - 1)
-    return first + first_match(values[rows, np.arange(values.shape[1])])
 
 
 def factorize(values: Array) -> Array:

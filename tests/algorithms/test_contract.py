@@ -139,7 +139,13 @@ CASES = [
     ("linear", linear_model.Ridge, {"fit_intercept": st.booleans()}, NUMBERS, "sparse"),
     ("linear", linear_model.Lasso, {"alpha": one_of(0.01, 0.5)}, NUMBERS, "sparse"),
     ("linear", linear_model.TweedieRegressor, {"power": one_of(0, 1, 1.5, 2)}, ["positive"], ""),
-    ("linear", linear_model.LogisticRegression, {"C": one_of(0.1, 10)}, CLASSES, "sparse"),
+    (
+        "linear",
+        linear_model.LogisticRegression,
+        {"fit_intercept": st.booleans()},
+        CLASSES,
+        "sparse",
+    ),
     (
         "linear",
         linear_model.SGDClassifier,
@@ -453,7 +459,7 @@ def test_the_compiled_path_for_large_linear_jobs(scoring):
     ("model", "task", "scoring"),
     [
         (linear_model.LogisticRegression(), "binary", ["accuracy", "balanced_accuracy"]),
-        (linear_model.LogisticRegression(C=1e4), "binary", ["neg_log_loss", "neg_brier_score"]),
+        (linear_model.LogisticRegression(), "binary", ["neg_log_loss", "neg_brier_score"]),
         (linear_model.PoissonRegressor(), "positive", ["neg_mean_poisson_deviance", "r2"]),
     ],
 )
@@ -462,7 +468,7 @@ def test_large_exact_jobs_on_linear_models_skip_the_pairs(model, task, scoring):
     X[:, 1] = X[:, 1].round()
     X[:, 3] = 1
     model.fit(X, y)
-    X[:9, 0] *= 3  # far enough for the probabilities to be clipped
+    X[:9, 0] *= 9  # far enough for the probabilities to be clipped
     options = {"scoring": scoring, "n_repeats": "exact"}
     results = assert_like_brute(model, X, y, "linear", sample_weight=X[:, 2] ** 2, **options)
     assert not any(result.importances[3].any() for result in results.values())

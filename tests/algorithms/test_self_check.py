@@ -19,6 +19,7 @@ from sklearn.svm import SVC, SVR
 
 from permimp import permutation_importance, shapley_values
 from permimp._data import as_table
+from permimp._data.probe import rare_rows
 
 OPTIONS = {"n_repeats": 3, "random_state": 0}
 
@@ -59,17 +60,18 @@ def test_the_real_scorer_has_the_last_word_on_the_baseline():
 
 
 @pytest.mark.parametrize("form", [np.asarray, np.asfortranarray, sparse.csr_array, object])
-@pytest.mark.parametrize("gap", [np.nan, 0.5])
-def test_odd_rows_hold_the_extremes_and_gaps(form, gap):
-    X = make_data(n=900, p=3)[0]
-    X[700, 1] = gap
-    expected = {*np.nanargmin(X, axis=0), *np.nanargmax(X, axis=0), *([700] if gap != gap else [])}
-    assert set(as_table(X.astype(object) if form is object else form(X)).odd_rows) == expected
+@pytest.mark.parametrize("odd", [np.nan, 0.5])
+def test_rare_rows_hold_the_extremes_and_a_missing_value(form, odd):
+    X = make_data(n=9001, p=3)[0]
+    X[700, 1] = odd
+    X[-1, 2] = 9
+    expected = {*np.nanargmin(X, axis=0), *np.nanargmax(X, axis=0), *([700] if odd != odd else [])}
+    assert set(rare_rows(as_table(X.astype(object) if form is object else form(X)))) == expected
 
 
-def test_odd_rows_hold_the_rarest_label(frame):
+def test_rare_rows_hold_the_rarest_label(frame):
     labels = np.where(np.arange(90) == 41, "rare", ["a", "b", "c"] * 30)
-    assert {17, 41} <= set(as_table(frame({"n": np.arange(90) == 17, "s": labels})).odd_rows)
+    assert {17, 41} <= set(rare_rows(as_table(frame({"n": np.arange(90) == 17, "s": labels}))))
 
 
 @pytest.mark.parametrize("scoring", ["roc_auc", "neg_log_loss", "accuracy"])

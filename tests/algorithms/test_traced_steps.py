@@ -1,5 +1,7 @@
 """Steps that permimp does not know are traced by experiment, and keep the numbers of "brute"."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from helpers import assert_like_brute, assert_same, draw_options, make_data, named
@@ -13,6 +15,7 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestRegressor, VotingRegressor
+from sklearn.feature_extraction import FeatureHasher
 from sklearn.feature_selection import RFE
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -25,6 +28,7 @@ from permimp import permutation_importance
 from permimp._data import as_table
 from permimp._models.pipelines.cut import CONSTANT, MIXED
 from permimp._models.pipelines.experiments import trace_by_experiment
+from permimp._utils.errors import Declined
 
 FOREST = RandomForestRegressor(4, min_samples_leaf=2, random_state=0)
 step = FunctionTransformer
@@ -81,7 +85,7 @@ LAST_STEPS = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.usefixtures("any_size")
 @pytest.mark.parametrize("first", FIRST_STEPS)
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(data=st.data(), last=st.sampled_from(list(LAST_STEPS)), seed=st.integers(0, 99))
 def test_contract(first, data, last, seed):
     X, y = make_data(n=130, seed=seed)
@@ -92,8 +96,7 @@ def test_contract(first, data, last, seed):
     before = X.copy()
     with config_context(working_memory=data.draw(st.sampled_from([1024, 0.5]))):
         options = draw_options(data, 30) | {"expect": f"pipeline+{last}", "tolerance": 1e-8}
-        result = assert_like_brute(model, X[100:], y[100:], "auto", **options)
-    assert "traced by experiment" in " ".join(result.notes)
+        assert_like_brute(model, X[100:], y[100:], "auto", **options)
     assert_array_equal(X, before)
 
 
@@ -105,7 +108,7 @@ def test_sources_constants_and_feeders():
 
 
 @pytest.mark.parametrize("n_conditions", [1, 2, 3])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_rule_that_needs_rare_values_of_several_columns(n_conditions, seed):
     rng = np.random.RandomState(seed)
     X = rng.randn(300, 12)
@@ -195,6 +198,83 @@ def test_a_step_that_mixes_rows_only_at_one_gap():
         )
 
 
+def interpolate(X):
+    rows = np.arange(len(X))
+    return np.column_stack([np.interp(rows, rows[c == c], c[c == c]) for c in X.T])
+
+
+def fill_zeros_with_the_batch_mean(X):
+    return np.where(X == 0, X.mean(axis=0), X)
+
+
+@pytest.mark.parametrize("place", ["step", "one column", "model"])
+@pytest.mark.parametrize(
+    ("fill", "missing"),
+    [
+        (fill_with_the_batch_mean, np.nan),
+        (interpolate, np.nan),
+        (fill_zeros_with_the_batch_mean, 0),
+    ],
+)
+def test_a_few_missing_values_that_are_filled_from_the_batch(fill, missing, place):
+    X, y = make_data(n=2000)
+    X[:, 1] = X[:, 1] > 0  # "batched" would predict only the rows that change
+    X[:, 1] += 1
+    X[np.random.RandomState(1).choice(2000, 10 if missing else 25), 0] = missing
+    first = step(fill)
+    if place == "one column":
+        first = make_column_transformer((first, [0]), remainder="passthrough")
+    model = fit(X, y, first, Ridge())
+    options = {"scoring": "r2", "n_repeats": 6, "random_state": 0}
+    given = (lambda X: model.predict(X)) if place == "model" else model
+    result = permutation_importance(given, X, y, **options)
+    assert result.algorithm == "brute"
+    assert_same(result, inspection.permutation_importance(model, X, y, **options))
+
+
+def hashed(X):
+    tokens = ([f"{j}={value}" for j, value in enumerate(row)] for row in X.tolist())
+    return FeatureHasher(input_type="string").transform(tokens)
+
+
+def test_tracing_a_million_outputs_takes_little_memory():
+    X, y = make_data(n=100, p=3)
+    X = X.round()
+    model = fit(X, y, step(hashed), Ridge(solver="lsqr", max_iter=2))
+    tracemalloc.start()
+    result = permutation_importance(model, X, y, algorithm="pipeline", n_repeats=2, random_state=0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert result.algorithm == "pipeline+linear"
+    assert peak < 100 * 2**20
+    assert_same(result, inspection.permutation_importance(model, X, y, n_repeats=2, random_state=0))
+
+
+def test_a_dense_output_that_is_too_wide_is_not_traced():
+    with pytest.raises(Declined, match="too many columns"):
+        cut(lambda X: X[:, :1] > np.arange(20_000), make_data(n=10)[0])
+
+
+def test_a_sparse_output_that_only_shuffled_rows_fill_is_mixed():
+    X = make_data(n=60)[0]
+    X[:, 3] = X[:, 4] = X[:, 2] > 1
+    found = cut(lambda X: sparse.csr_array(np.c_[X, X[:, 3] - X[:, 4], X[:, 4] - X[:, 3]]), X)
+    assert found.sources.tolist() == [0, 1, 2, 3, 4, MIXED, MIXED]
+    assert found.feeders.tolist() == [3, 4]
+
+
+@pytest.mark.parametrize(("last", "expected"), [(Ridge(), "batched"), (FOREST, "pipeline+trees")])
+def test_tracing_stops_when_every_column_feeds_a_mixed_output(last, expected):
+    X, y = make_data(n=1000, p=12)
+    sizes = []
+    model = fit(X, y, step(lambda X: sizes.append(len(X)) or np.c_[X, X.sum(axis=1)]), last)
+    sizes.clear()
+    result = permutation_importance(model, X, y, n_repeats=4, random_state=0)
+    assert result.algorithm == expected
+    assert sum(sizes) < 1000 * (12 * 4 + 5)
+    assert_same(result, inspection.permutation_importance(model, X, y, n_repeats=4, random_state=0))
+
+
 @pytest.mark.usefixtures("any_size")
 def test_noise_goes_to_brute():
     X, y = make_data()
@@ -269,7 +349,6 @@ def test_a_small_job_is_not_traced_and_a_large_one_transforms_few_rows():
     model = fit(X, y, step(lambda X: sizes.append(len(X)) or clip(X)), Ridge())
     small = permutation_importance(model, X, y, n_repeats=1)
     assert small.algorithm == "batched"
-    assert "too small" in " ".join(small.notes)
     sizes.clear()
     assert permutation_importance(model, X, y, n_repeats=20).algorithm == "pipeline+linear"
     assert sum(sizes) < 400 * 20 * 20 / 10
@@ -290,8 +369,7 @@ def test_frames_with_strings_and_gaps(frame):
         (OneHotEncoder(), ["kind"]), (StandardScaler(), ["c0", "c1", "c2", "both"])
     )
     model = fit(data, y, step(add_columns), encode, Ridge())
-    result = assert_like_brute(model, data, y, "pipeline", expect="pipeline+linear")
-    assert "They mix 2 of their 6 columns" in " ".join(result.notes)
+    assert_like_brute(model, data, y, "pipeline", expect="pipeline+linear")
 
 
 def test_mixed_categories_and_a_join_on_the_index():

@@ -354,7 +354,9 @@ def test_unsupervised_models(model, scoring, supervised):
 def test_a_finished_search_brings_its_metric(options):
     X, y = make_data("binary")
     pipeline = make_pipeline(StandardScaler(), LogisticRegression())
-    search = GridSearchCV(pipeline, {"logisticregression__C": [0.1, 1]}, cv=2, **options).fit(X, y)
+    search = GridSearchCV(
+        pipeline, {"logisticregression__fit_intercept": [True, False]}, cv=2, **options
+    ).fit(X, y)
     for model in (search, FrozenEstimator(search)):
         result = permutation_importance(model, X, y, random_state=0)
         assert (result.scoring, result.algorithm) == ("neg_log_loss", "pipeline+linear")

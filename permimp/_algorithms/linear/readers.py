@@ -114,6 +114,10 @@ _OTHER_READERS: dict[str, Callable[[OutputRequest], Algorithm]] = {
 }
 
 
+def is_linear(model: Any) -> bool:
+    return prediction_kind(model) in _FORMULAS | _OTHER_READERS
+
+
 def linear(request: OutputRequest) -> Algorithm:
     *steps, last = flatten(request.model.core)
     model = unwrap(last)

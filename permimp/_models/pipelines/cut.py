@@ -14,7 +14,7 @@ from sklearn.feature_selection import SelectorMixin
 
 from permimp._data import Move, Table, as_table
 from permimp._data.comparing import same_values
-from permimp._data.probe import probes
+from permimp._data.probe import another_batch, probes
 from permimp._models.wrappers import chain, flatten, is_frozen, is_pipeline, kind_of
 from permimp._utils.arrays import Array, ranges
 from permimp._utils.errors import Declined
@@ -22,6 +22,8 @@ from permimp._utils.errors import Declined
 # In place of the source of an output that does not have exactly one:
 CONSTANT = -1
 MIXED = -2
+
+_MOST_PROBED = 2**12  # rows
 
 _ONE_TO_ONE = {
     f"sklearn.{name}"
@@ -62,6 +64,8 @@ class ColumnMap:
     def __call__(self, columns: Array) -> Array:
         starts = self._sorted.searchsorted(columns, "left")
         stops = self._sorted.searchsorted(columns, "right")
+        if len(columns) == 1:
+            return self._order[starts[0] : stops[0]]
         return np.sort(self._order[ranges(starts, stops)])
 
 
@@ -75,6 +79,10 @@ class PipelineCut:
     sources: Array  # for each of its columns, the column of X that it comes from
     unknown_steps: Sequence[Any] = ()  # steps on one column that are not known to keep rows apart
     feeders: Array = field(default_factory=lambda: np.arange(0))  # of the outputs that are MIXED
+
+    @property
+    def is_all_mixed(self) -> bool:
+        return bool((self.sources == MIXED).all())
 
     def transform(self, X: Any) -> Any:
         return transform(self.steps, X)
@@ -143,14 +151,22 @@ def checked_cut(model: Any, table: Table) -> PipelineCut:
     unmoved = Move(np.arange(0), rows, rows)
     cut = cut_pipeline(model, as_table(table.mix([unmoved, *moves])))
 
-    found = [cut.table.take(np.arange(table.n_rows, cut.table.n_rows))]
-    if cut.unknown_steps:  # check that a row's outputs do not depend on the rest of its batch
-        found.append(as_table(cut.transform(table.mix(moves))))
     moves_after = [move._replace(columns=cut.outputs_of(move.columns)) for move in moves]
     expected = as_table(cut.table.mix(moves_after))
-    if not all(same_values(expected, outputs) for outputs in found):
+    if not same_values(expected, cut.table.take(np.arange(table.n_rows, cut.table.n_rows))):
         raise Declined("one of its steps mixes rows or columns, or adds noise")
-    return replace(cut, table=cut.table.head(table.n_rows))
+    cut = replace(cut, table=cut.table.head(table.n_rows))
+    if cut.unknown_steps:
+        check_rows_stand_alone(cut, table)
+    return cut
+
+
+def check_rows_stand_alone(cut: PipelineCut, table: Table) -> None:
+    """Decline unless the steps give a row the same outputs in another batch."""
+    rows = another_batch(table, min(table.n_rows // 2, _MOST_PROBED))
+    for half in np.array_split(rows, 2):  # only one of them has a column's greatest value
+        if not same_values(cut.table.take(half), as_table(cut.transform(table.rows(half)))):
+            raise Declined("one of its steps mixes rows, or adds noise")
 
 
 def _in_fitted_order(step: Any, table: Table, sources: Array) -> Array:

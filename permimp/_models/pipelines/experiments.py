@@ -9,6 +9,9 @@ Say the steps turn the columns a, b and c into log(a), c and a / b.
    source is checked on made-up rows, in which rare values meet.
 3. An output without a source is mixed. The columns that feed it, a and b, are found by changing a
    row one column at a time. They are all known once no change in the others moves a mixed output.
+
+A column that feeds a mixed output still needs the steps for each shuffle. So the experiments stop
+as soon as they have found too many of those, and all outputs then count as mixed.
 """
 
 import math
@@ -19,7 +22,7 @@ import numpy as np
 
 from permimp._data import Move, Table, as_table
 from permimp._data.comparing import Comparer
-from permimp._data.probe import draw_origins, rows_from, without_index
+from permimp._data.probe import another_batch, draw_origins, rows_from, without_index
 from permimp._models.pipelines.cut import CONSTANT, MIXED, ColumnMap, PipelineCut, transform
 from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined
@@ -27,7 +30,7 @@ from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.workers import stop_if_cancelled
 
 _SPARE_BITS = 3  # so that a mixed output seldom spells a code by chance
-_MOST_COLUMNS = 2**13  # made-up rows are dense, even if X is sparse
+_MOST_COLUMNS = 2**13  # so that a batch fits in memory; made-up rows are dense, even if X is not
 _MOST_ODD_ROWS = 4096
 _LEAST_BATCH = 512  # rows
 _ODD_PER_SORTED_ROW = 4
@@ -54,13 +57,22 @@ def rows_to_trace(table: Table) -> int:
     return (1 + _count_bits(table.n_columns)) * table.n_rows + _MOST_ODD_ROWS
 
 
-def trace_by_experiment(steps: list[Any], rest: Any, table: Table) -> PipelineCut:
-    """Cut a model after these steps. Decline if too little of it can be traced."""
+class _TooManyFeeders(Exception):
+    """The columns that are left could not repay the other experiments."""
+
+
+def trace_by_experiment(
+    steps: list[Any], rest: Any, table: Table, most_feeders: float = 1.0
+) -> PipelineCut:
+    """Cut a model after these steps. ``most_feeders`` is the share of the columns at which to stop.
+
+    Decline if the steps mix rows, or if most of their outputs are mixed.
+    """
     if table.n_columns > _MOST_COLUMNS:
         raise Declined("X has too many columns")
     try:
         with np.errstate(all="ignore"):  # a made-up row may cause a division by zero
-            experiments = _Experiments(steps, table)
+            experiments = _Experiments(steps, table, most_feeders)
             sources, feeders = experiments.run()
     except Declined:
         raise
@@ -74,23 +86,35 @@ def _count_bits(n_columns: int) -> int:
 
 
 class _Experiments:
-    def __init__(self, steps: list[Any], table: Table) -> None:
+    """Here, the outputs are the columns of a ``Comparer``, which joins those that are empty."""
+
+    def __init__(self, steps: list[Any], table: Table, most_feeders: float) -> None:
+        self._most_feeders = most_feeders
         self._steps = steps
         self._table = table
         self._rng = np.random.RandomState(0)
         self.transformed = as_table(transform(steps, table.rows()))
         if not self.transformed.is_matrix or self.transformed.n_rows != table.n_rows:
             raise Declined("their output is not a table with one row for each row of X")
+        if self.transformed.row_bytes > 8 * _MOST_COLUMNS:
+            raise Declined("their output has too many columns")
         self._comparer = Comparer(self.transformed)
         self._own = self._comparer.reference
         row_bytes = max(table.row_bytes, 8 * table.n_columns) + self.transformed.row_bytes
         self._batch_rows = max(_LEAST_BATCH, items_per_chunk(row_bytes, Share.BLOCK))
         self._n_strides = min(table.n_columns, _MOST_STRIDES)
+        self._most_walks = min(_MOST_WALKS, self._batch_rows // (self._n_strides + 1))
 
     def run(self) -> tuple[Array, Array]:
         """Return the source of each output, and the columns that feed the mixed outputs."""
-        self._take_first_look()
-        sources, suspects = self._trace()
+        try:
+            self._take_first_look()
+            sources, suspects = self._trace()
+        except _TooManyFeeders:
+            self._check_batch(
+                another_batch(self._table, min(self._table.n_rows // 2, _LEAST_BATCH))
+            )
+            return np.full(self.transformed.n_columns, MIXED), np.arange(self._table.n_columns)
 
         n_odd = min(_MOST_ODD_ROWS, self._batch_rows)
         origins = draw_origins(self._table, n_odd // _ODD_PER_SORTED_ROW, n_odd, self._rng)
@@ -100,11 +124,10 @@ class _Experiments:
 
         mixed = sources == MIXED
         if not mixed.any():
-            return sources, np.arange(0)
-        # A batch of rare rows shows a step that fills gaps or clips by the batch's own values.
-        rare_rows = self._rng.choice(origins.ravel(), _LEAST_BATCH)
-        self._check_own_outputs(rare_rows, self._outputs(self._table.rows(rare_rows)))
-        return sources, self._find_feeders(mixed, origins, outputs)
+            return sources[self._comparer.places], np.arange(0)
+        # A batch of odd rows shows a step that fills or clips by the batch's own values.
+        self._check_batch(self._rng.choice(origins.ravel(), _LEAST_BATCH))
+        return sources[self._comparer.places], self._find_feeders(mixed, origins, outputs)
 
     def _outputs(self, X: Any) -> Any:
         """Transform made-up rows, and return the outputs as numbers."""
@@ -115,6 +138,9 @@ class _Experiments:
             raise Declined(_ROWS_MIXED)
         return self._comparer.numbers(transformed)
 
+    def _check_batch(self, rows: Array) -> None:
+        self._check_own_outputs(rows, self._outputs(self._table.rows(rows)))
+
     def _check_own_outputs(self, rows: Array, outputs: Any) -> None:
         """Decline unless real rows gave the same outputs as they do in the whole table."""
         if self._comparer.differing_columns(outputs, self._own[rows]).any():
@@ -124,9 +150,14 @@ class _Experiments:
         if mixed.mean() > 1 / 2 and feeds.mean() > _MOST_FEEDERS:
             raise Declined("they mix most of the columns")
 
+    def _check_tracing_pays(self, mixed: Array, feeds: Array) -> None:
+        self._check_enough_is_apart(mixed, feeds)
+        if feeds.mean() >= self._most_feeders:
+            raise _TooManyFeeders
+
     def _take_first_look(self) -> None:
-        """Decline from one small batch if the steps mix rows, or mix nearly everything."""
-        n_walks = min(_FIRST_WALKS, self._batch_rows // (self._n_strides + 1))
+        """Stop after one small batch if the steps mix rows, or mix nearly everything."""
+        n_walks = min(_FIRST_WALKS, self._most_walks)
         rows = self._rng.randint(self._table.n_rows, size=n_walks + 1)
         origins = self._real_origins(rows)
         outputs, strides = self._walk(_Pairs(origins[:, :-1], origins[:, 1:]))
@@ -134,8 +165,8 @@ class _Experiments:
 
         stride, output = strides
         changes = np.unique(np.column_stack([stride, output]), axis=0)
-        mixed = np.bincount(changes[:, 1], minlength=self.transformed.n_columns) > 1
-        self._check_enough_is_apart(mixed, self._columns_in(stride[mixed[output]]))
+        mixed = np.bincount(changes[:, 1], minlength=self._comparer.width) > 1
+        self._check_tracing_pays(mixed, self._columns_in(stride[mixed[output]]))
 
     def _trace(self) -> tuple[Array, Array]:
         """Return the source that each output spells, or else ``CONSTANT`` or ``MIXED``.
@@ -150,11 +181,10 @@ class _Experiments:
 
         # For each bit and output: a row in which the output is not the row's own, and one in
         # which it is not the donor's. Where there is no such row, it is -1.
-        examples = np.full((2, n_bits, self.transformed.n_columns), -1)
-        for bit, move, outputs in self._shuffle(groups, orders):
-            for found, rows in zip(examples[:, bit], (move.rows, move.donors), strict=True):
-                differing = self._comparer.differing_rows(outputs, self._own[rows])
-                found[differing >= 0] = move.rows[differing[differing >= 0]]
+        examples = np.full((2, n_bits, self._comparer.width), -1, dtype=np.int32)
+        self._find_examples(groups[:1], orders[:1], examples[:, :1])
+        self._take_second_look(examples[:, 0], orders[0])
+        self._find_examples(groups[1:], orders[1:], examples[:, 1:])
         not_own, not_donors = examples >= 0
 
         column_of_code = np.full(2**n_bits, MIXED)
@@ -169,6 +199,21 @@ class _Experiments:
             suspects.append(self._real_origins(rows))
             suspects[-1][columns] = order[rows]
         return sources, np.hstack(suspects)
+
+    def _find_examples(self, groups: list[Array], orders: list[Array], examples: Array) -> None:
+        for bit, move, outputs in self._shuffle(groups, orders):
+            for found, rows in zip(examples[:, bit], (move.rows, move.donors), strict=True):
+                differing = self._comparer.differing_rows(outputs, self._own[rows])
+                found[differing >= 0] = move.rows[differing[differing >= 0]]
+
+    def _take_second_look(self, examples: Array, donors: Array) -> None:
+        """Stop after one shuffle if nearly all columns mix in a few rows, as hashed ones do."""
+        mixed = (examples >= 0).all(axis=0)
+        rows = self._rng.permutation(np.unique(examples[:, mixed]))[: self._most_walks]
+        if len(rows):
+            pairs = _Pairs(self._real_origins(rows), self._real_origins(donors[rows]))
+            stride, output = self._walk(pairs)[1]
+            self._check_tracing_pays(mixed, self._columns_in(stride[mixed[output]]))
 
     def _draw_order(self) -> Array:
         """Draw donors that form one ring, so that only a constant output stays as it is."""
@@ -243,8 +288,7 @@ class _Experiments:
         rows, outputs = marks.nonzero()
         one_for_each = np.unique(rows[np.unique(outputs, return_index=True)[1]])
         others = self._rng.permutation(np.setdiff1d(rows, one_for_each))
-        n_walks = min(_MOST_WALKS, self._batch_rows // (self._n_strides + 1))
-        return np.concatenate([one_for_each, others])[:n_walks]
+        return np.concatenate([one_for_each, others])[: self._most_walks]
 
     def _walk(self, pairs: _Pairs) -> tuple[Any, tuple[Array, Array]]:
         """Turn the first row of each pair into the second, a column at each stride.
