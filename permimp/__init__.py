@@ -17,6 +17,7 @@ from permimp._methods.oob import oob_importance
 from permimp._methods.own_importances import corrected_impurity_importance, null_importance
 from permimp._methods.partial_dependence import partial_dependence_importance
 from permimp._methods.permutation import permutation_importance
+from permimp._methods.search import search_importance
 from permimp._methods.segments import segment_importance
 from permimp._methods.shapley_importance import shapley_importance
 from permimp._methods.shapley_values import shapley_values
@@ -53,6 +54,7 @@ __all__ = [
     "plot_comparison",
     "prefix_groups",
     "samplers",
+    "search_importance",
     "segment_importance",
     "shapley_importance",
     "shapley_values",
