@@ -15,6 +15,7 @@ from permimp._utils.arrays import Array, slices
 from permimp._utils.checks import check_choice, check_share
 
 ROUNDING = 1e-12  # so that an association of exactly the threshold counts
+NEAR_COPY = 0.9  # an association that counts however few the rows are
 
 _PAIRS_AT_ONCE = 2**20
 _ENOUGH_ROWS = 2000  # they give an association to within about 0.04
@@ -63,23 +64,19 @@ def cut_tree(tree: Array, threshold: float) -> list[list[int]]:
     return list(clusters.values())
 
 
-def chance_association(n_rows: int, n_columns: int) -> float:
-    """Return the association that a column seldom has with any of so many unrelated ones."""
-    dof = max(n_rows - 2, 1)
-    t = -special.stdtrit(dof, _CHANCE / 2 / n_columns)
-    return float(t / np.sqrt(dof + t**2))
-
-
-def find_clusters(table: Table, groups: Groups, *, least: float = 0.5) -> list[list[str]]:
+def find_clusters(
+    table: Table, groups: Groups, *, least: float = 0.5, n_labels: int | None = None
+) -> list[list[str]]:
     """Gather the groups whose association is beyond chance, and at least ``least``.
 
-    Every name is in one cluster, perhaps alone. To keep this cheap, a long table is judged by a
-    fixed sample of its rows, and a very wide one is searched in stretches of columns.
+    Every name is in one cluster, perhaps alone. ``n_labels`` counts the independent units, if rows
+    are not such. To keep this cheap, a long table is judged by a fixed sample of its rows, and a
+    very wide one is searched in stretches of columns.
     """
     if table.n_rows > _ENOUGH_ROWS and len(groups) > 1:
         rows = np.random.default_rng(0).choice(table.n_rows, _ENOUGH_ROWS, replace=False)
         table = table.take(np.sort(rows))
-    threshold = max(least, chance_association(table.n_rows, table.n_columns))
+    chance = _chance_association(min(n_labels or table.n_rows, table.n_rows), table.n_columns)
     clusters = []
     for part in slices(len(groups), _MOST_COLUMNS):
         names = list(groups)[part]
@@ -90,8 +87,33 @@ def find_clusters(table: Table, groups: Groups, *, least: float = 0.5) -> list[l
             stretch = as_table(table.select(columns))
             leaves = [columns.searchsorted(leaf) for leaf in leaves]
         tree = association_tree(stretch, leaves)
-        clusters += [[names[k] for k in cluster] for cluster in cut_tree(tree, threshold)]
+        needed = np.maximum(least, chance * _relative_spread(tree))
+        tree[:, 2] = 1 - tree[:, 2] + ROUNDING < needed  # a height of 1 parts the two sides
+        clusters += [[names[k] for k in cluster] for cluster in cut_tree(tree, 0.5)]
     return clusters
+
+
+def _chance_association(n_rows: int, n_columns: int) -> float:
+    """Return the association that a column seldom has with any of so many unrelated ones."""
+    dof = max(n_rows - 2, 1)
+    t = -special.stdtrit(dof, _CHANCE / 2 / n_columns)
+    return min(float(t / np.sqrt(dof + t**2)), NEAR_COPY)
+
+
+def _relative_spread(tree: Array) -> Array:
+    """Return for each join how far chance moves its association, if 1 is that for two columns.
+
+    It is a mean over pairs of columns, so it moves as the means of the two sides do. The variance
+    of such a mean is the mean association within the side.
+    """
+    counts = [1.0] * (len(tree) + 1)
+    sums = counts.copy()  # of the associations within each node
+    for left, right, height, count in tree.tolist():
+        across = 2 * counts[int(left)] * counts[int(right)] * (1 - height)
+        sums.append(sums[int(left)] + sums[int(right)] + across)
+        counts.append(count)
+    variances = np.array(sums) / np.square(counts)
+    return np.sqrt(variances[tree[:, :2].astype(int)].prod(axis=1))
 
 
 def correlated_groups(
