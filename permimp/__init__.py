@@ -6,6 +6,7 @@ from permimp._estimators.all_relevant import AllRelevantSelector
 from permimp._estimators.incremental import IncrementalImportance
 from permimp._estimators.permutation import PermutationImportance
 from permimp._estimators.recursive import RecursiveSelector
+from permimp._methods.clusters import cluster_importance
 from permimp._methods.covered import covered_importance
 from permimp._methods.dependence import feature_dependence
 from permimp._methods.drop_column import drop_column_importance
@@ -36,6 +37,7 @@ __all__ = [
     "IncrementalImportance",
     "PermutationImportance",
     "RecursiveSelector",
+    "cluster_importance",
     "compare",
     "corrected_impurity_importance",
     "correlated_groups",

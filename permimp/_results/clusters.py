@@ -1,7 +1,7 @@
 """Results that are made of some groups of other results, such as a cut through a tree."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,26 +12,37 @@ from permimp._utils.errors import listing
 
 
 def pick_groups(parts: Sequence[Any], groups: dict[str, list[int]]) -> Any:
-    """Return one result with these groups. The parts must be results on the same rows."""
+    """Return one result with these groups, from results on the same rows.
+
+    A group that is in no part gets an importance of 0, without error.
+    """
     measured = [name for part in parts for name in part.names]
     place_of = {name: place for place, name in enumerate(measured)}
-    places = [place_of[name] for name in groups]
+    places = np.array([place_of.get(name, -1) for name in groups])
+
+    def pick(records: Sequence[Any], field: str) -> Any:
+        arrays = [getattr(record, field) for record in records]
+        if any(array is None for array in arrays):
+            return None
+        picked = np.concatenate(arrays)[places]
+        picked[places < 0] = 1 if field.endswith("dof") else 0
+        return picked
 
     by_part = [part._errors for part in parts]
-    withheld = [errors for errors in by_part if errors.standard_error is None]
-    errors = (withheld or by_part)[0]
-    for field in fields(errors):
-        values = [getattr(own, field.name) for own in by_part]
-        if all(isinstance(value, np.ndarray) for value in values):
-            errors = replace(errors, **{field.name: np.concatenate(values)[places]})
+    errors = max(by_part, key=lambda own: own.missing_because)
+    arrays = [name for name, value in vars(errors).items() if isinstance(value, np.ndarray)]
+    errors = replace(errors, **{name: pick(by_part, name) for name in arrays})
+    by_fold = zip(*(part.folds for part in parts), strict=True)
     return replace(
         parts[0],
         names=list(groups),
         groups=groups,
-        importances=np.concatenate([part.importances for part in parts])[places],
+        importances=pick(parts, "importances"),
         algorithm=", ".join(dict.fromkeys(part.algorithm for part in parts)),
         notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
+        folds=[pick_groups(fold, groups) for fold in by_fold],
         standard_error=errors.standard_error,
+        n_rows=pick(parts, "n_rows"),
         _errors=errors,
     )
 

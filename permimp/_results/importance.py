@@ -16,6 +16,7 @@ from permimp._inference.intervals import (
     t_p_values,
 )
 from permimp._inference.standard_errors import difference_error
+from permimp._results.clusters import cut_result
 from permimp._results.pickling import from_stored, to_stored
 from permimp._results.records import Errors, Meaning, RowDetails
 from permimp._results.views import Displayed
@@ -68,6 +69,8 @@ class ImportanceResult(Displayed):
         of two columns. ``means[i, j]`` is for the i-th first and the j-th second value.
     order : list of str or None
         From ``multipass_importance``, the names as they were chosen.
+    parents : dict or None
+        From ``cluster_importance``, the name of each node's parent, which is None for the root.
     null_importances : ndarray of shape (n_groups, n_permutations) or None
         From ``null_importance``, the values for a shuffled y.
     """
@@ -89,6 +92,7 @@ class ImportanceResult(Displayed):
     curves: dict[str, tuple[Array, Array]] | None = None
     surfaces: dict[str, tuple[Array, Array, Array]] | None = None
     order: list[str] | None = None
+    parents: dict[str, str | None] | None = None
     null_importances: Array | None = None
     _meaning: Meaning = field(default_factory=Meaning)
     _errors: Errors = field(default_factory=Errors)
@@ -235,6 +239,16 @@ class ImportanceResult(Displayed):
         close = get_close_matches(str(name), self.names)
         hint = f"Did you mean {listing(close)}?" if close else f"It has {listing(self.names)}."
         raise ValueError(f"This result has no group named {name!r}. {hint}")
+
+    def cut(self, threshold: float = 0.7) -> "ImportanceResult":
+        """Return the clusters of ``cluster_importance`` at one level. Nothing is measured again.
+
+        Parameters
+        ----------
+        threshold : float, default=0.7
+            The least mean association at which two clusters join, as in ``correlated_groups``.
+        """
+        return cut_result(self, threshold)
 
     def scaled(self, kind: str) -> Array:
         """Return one value per group, on another scale.

@@ -45,6 +45,8 @@ class Meaning:
     curve_details: dict[str, CurveDetails] = field(default_factory=dict)
     # By name, the two groups of each interaction, or the two columns of each surface.
     pairs: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # By name, one minus the association at which each node of a tree joins its children.
+    heights: dict[str, float] = field(default_factory=dict)
 
     def in_words(self, scoring: str) -> str:
         """Say what the values are, such as "rise in log loss"."""

@@ -8,13 +8,14 @@ import numpy as np
 from permimp._results.charts.bars import draw_ranking
 from permimp._results.charts.curves import draw_curves, draw_surfaces
 from permimp._results.charts.heatmap import draw_pairs
+from permimp._results.charts.tree import draw_tree
 from permimp._results.export import Destination, as_page, as_records, plain
 from permimp._results.tables import Ranking, as_frame, as_html, as_text
 from permimp._results.text import capitalised, counted, printable
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice
 
-_USUAL_TOP = {"bar": 30, "box": 30, "heatmap": 20, "curves": 9, "surface": 6}
+_USUAL_TOP = {"bar": 30, "box": 30, "tree": 20, "heatmap": 20, "curves": 9, "surface": 6}
 
 
 class Displayed:
@@ -177,14 +178,15 @@ class Displayed:
 
         Parameters
         ----------
-        kind : {"bar", "box", "heatmap", "curves", "surface"}
+        kind : {"bar", "box", "tree", "heatmap", "curves", "surface"}
             Bars with their intervals, or a box plot of the columns of ``importances``.
+            ``"tree"`` draws the dendrogram of ``cluster_importance``, and a bar for each node.
             ``"heatmap"`` is the matrix of ``interaction_importance``. The last two draw a panel
             for each curve or surface of ``partial_dependence_importance``. They return the first
             panel, and the others are in ``ax.figure.axes``.
         top : int, None or "auto"
-            Draw only this many groups, and say how many are hidden. By default 30 bars, 20 rows of
-            the matrix, 9 curves or 6 surfaces.
+            Draw only this many groups, and say how many are hidden. By default 30 bars, 20 tips of
+            the tree or rows of the matrix, 9 curves or 6 surfaces.
         threshold : float, optional
             Mark this value with a line, and grey out the groups that are not above it.
         scale : {"percent", "top", "ratio"}, optional
@@ -201,6 +203,10 @@ class Displayed:
 
         meaning = self._meaning
         ranking = self._ranking()
+        if kind == "tree":
+            if self.parents is None:
+                raise ValueError('kind="tree" needs a result of cluster_importance.')
+            return draw_tree(ranking, self.parents, self.groups, meaning.heights, top=count, ax=ax)
         if kind == "heatmap":
             if not meaning.pairs or self.surfaces is not None:
                 raise ValueError(

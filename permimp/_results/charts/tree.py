@@ -43,8 +43,9 @@ def draw_tree(
     _name_heights(tree_ax, heights)
     n_shown = sum(len(groups[name]) for name in tips)
     if n_shown < len(groups[root]):
-        title = f"{n_shown:,} of {len(groups[root]):,} columns; the others matter less"
-        tree_ax.set_title(title, loc="left", size="small")
+        canvas.subtitle(
+            tree_ax, f"The {n_shown:,} of {len(groups[root]):,} columns that matter most"
+        )
     _draw_bars(bar_ax, ranking, rows, branches)
     return tree_ax
 
@@ -169,6 +170,6 @@ def _draw_bars(ax: Any, ranking: Ranking, rows: list[str], branches: dict[str, l
     for label, name in zip(ax.get_yticklabels(), rows, strict=True):
         if branches[name]:
             label.set(alpha=0.6, size="small", style="italic")
-    ax.set_title(capitalised(", ".join(ranking.facts)), loc="left", size="small", **canvas.PLAIN)
+    canvas.subtitle(ax, capitalised(", ".join(ranking.facts)))
     _, meaning = ranking.whiskers
     canvas.finish_rows(ax, ranking.label, meaning and f"lines: {meaning}", len(rows))
