@@ -61,6 +61,9 @@ class Block:
         return full
 
 
+Shuffler = Callable[[Sequence[Array], Array, Array], Iterator[Block]]  # as ``Algorithm.blocks``
+
+
 def assemble(
     blocks: Iterable[Block], shape: tuple[int, ...], unshuffled: Outputs, fill: bool = False
 ) -> Outputs:
@@ -263,6 +266,24 @@ def tiles(n_groups: int, n_repeats: int, n_trials: int) -> Iterator[tuple[slice,
     for groups in slices(n_groups, max(1, n_trials // n_repeats)):
         for repeats in slices(n_repeats, n_trials):
             yield groups, repeats
+
+
+def route(
+    marks: Sequence[bool],
+    if_marked: Shuffler,
+    otherwise: Shuffler,
+    groups: Sequence[Array],
+    rows: Array,
+    donors: Array,
+) -> Iterator[Block]:
+    """Yield the blocks of the marked groups from one function, and the others' from another."""
+    is_marked = np.array(marks, dtype=bool)
+    for chosen, shuffle in ((is_marked, if_marked), (~is_marked, otherwise)):
+        positions = np.flatnonzero(chosen)
+        if len(positions):
+            picked = [groups[position] for position in positions.tolist()]
+            for block in shuffle(picked, rows, donors_of(donors, positions)):
+                yield replace(block, groups=positions[block.groups])
 
 
 def donors_of(donors: Array, groups: Any) -> Array:

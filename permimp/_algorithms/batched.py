@@ -7,12 +7,11 @@ so all the repeats need one prediction for that row. With 10 repeats, that gains
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from permimp._algorithms.base import Algorithm, Block, Hints, donors_of, tiles
+from permimp._algorithms.base import Algorithm, Block, Hints, donors_of, route, tiles
 from permimp._algorithms.brute import Brute
 from permimp._data import Move, Table, factorize
 from permimp._utils.arrays import Array
@@ -91,17 +90,11 @@ class Batched(Algorithm):
         return Batched(self._brute.with_extra_donors(rows, extra))
 
     def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
-        repetitive = np.array([self._is_repetitive(group, donors.shape[1]) for group in groups])
+        repetitive = [self._is_repetitive(group, donors.shape[1]) for group in groups]
         predict_all = self._brute.blocks if self._is_large else self._stacked
-        for chosen, predict in ((repetitive, self._distinct), (~repetitive, predict_all)):
-            positions = np.flatnonzero(chosen)
-            if not len(positions):
-                continue
-            picked = [groups[position] for position in positions.tolist()]
-            for found in predict(picked, rows, donors_of(donors, positions)):
-                block = replace(found, groups=positions[found.groups])
-                self._remove_batch_noise(block, groups, rows, donors)
-                yield block
+        for block in route(repetitive, self._distinct, predict_all, groups, rows, donors):
+            self._remove_batch_noise(block, groups, rows, donors)
+            yield block
 
     @cached_property
     def _sample_codes(self) -> GroupCodes:

@@ -13,7 +13,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from permimp._algorithms.base import Algorithm, Block, OutputRequest, Unknown, donors_of, tiles
+from permimp._algorithms.base import (
+    Algorithm,
+    Block,
+    OutputRequest,
+    Unknown,
+    donors_of,
+    route,
+    tiles,
+)
 from permimp._algorithms.checked import MODEL_LOCK
 from permimp._algorithms.linear.readers import is_linear
 from permimp._data import Move, Table, as_table
@@ -160,13 +168,8 @@ class PartlyMixed(Piped):
         self._takes_extra_donors = not (self.inner.calls_the_model or _is_cheap(cut.rest))
 
     def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
-        needs_steps = np.array([self._cut.needs_steps(columns) for columns in groups], dtype=bool)
-        for chosen, route in ((~needs_steps, super().blocks), (needs_steps, self._through_steps)):
-            positions = np.flatnonzero(chosen)
-            if len(positions):
-                picked = [groups[position] for position in positions.tolist()]
-                for block in route(picked, rows, donors_of(donors, positions)):
-                    yield replace(block, groups=positions[block.groups])
+        needs_steps = [self._cut.needs_steps(columns) for columns in groups]
+        return route(needs_steps, self._through_steps, super().blocks, groups, rows, donors)
 
     def _through_steps(
         self, groups: Sequence[Array], rows: Array, donors: Array

@@ -76,19 +76,14 @@ def weighted_sums(X: Any, weights: Array) -> Array:
     return np.concatenate([X[part] @ weights for part in parts])
 
 
-def column_sizes(X: Any, rows: Array) -> Array:
-    """Return each column's largest absolute value in the rows that a mask marks."""
-    if sparse.issparse(X):
-        sizes = np.zeros(X.shape[1])
-        entries = X.tocoo(copy=False)
-        np.maximum.at(sizes, entries.col, np.abs(entries.data * rows[entries.row], dtype=float))
-        return sizes
-    if rows.all():
+def column_sizes(X: Any) -> Array:
+    """Return each column's largest absolute value."""
+    if not sparse.issparse(X):
         return np.abs(X[extreme_rows(X)], dtype=float).max(axis=0)
-    where = rows[:, None]
-    highest = np.maximum.reduce(X, where=where, initial=0).astype(float)
-    lowest = np.minimum.reduce(X, where=where, initial=0).astype(float)
-    return np.maximum(highest, -lowest)
+    sizes = np.zeros(X.shape[1])
+    entries = X.tocoo(copy=False)
+    np.maximum.at(sizes, entries.col, np.abs(entries.data, dtype=float))
+    return sizes
 
 
 def rounding_of(*arrays: Any) -> float:

@@ -18,6 +18,7 @@ from sklearn.datasets import load_digits, load_wine
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.feature_selection import SelectKBest, f_regression
+from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from sklearn.impute import MissingIndicator, SimpleImputer
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
@@ -31,6 +32,15 @@ TREE = SEEDED | {"max_depth": one_of(None, 1, 4), "min_samples_leaf": one_of(1, 
 FOREST = TREE | {"n_estimators": one_of(2, 6)}
 HISTOGRAM = TREE | {"max_iter": one_of(3, 8), "categorical_features": one_of(None, [2], [2, 3])}
 KERNEL = {"kernel": one_of("rbf", "poly", "sigmoid", "linear"), "gamma": one_of(0.1, 0.5)}
+PROCESS = {
+    "kernel": one_of(
+        2 * kernels.RBF(2.0) + kernels.WhiteKernel(),
+        kernels.RBF([0.3, 1, 2, 4, 9]) * (kernels.WhiteKernel() + 3) + 1,
+    ),
+    "alpha": st.just(0.1),
+    "normalize_y": st.booleans(),
+    "optimizer": st.none(),
+}
 PERCEPTRON = SEEDED | {
     "hidden_layer_sizes": one_of((), (4,), (5, 3)),
     "activation": one_of("relu", "tanh", "logistic", "identity"),
@@ -167,6 +177,7 @@ CASES = [
         NUMBERS,
         "",
     ),
+    ("kernel", GaussianProcessRegressor, PROCESS, NUMBERS, ""),
     ("linear", linear_model.LogisticRegressionCV, {"Cs": one_of(2), "cv": one_of(2)}, CLASSES, ""),
     ("linear", naive_bayes.GaussianNB, {}, CLASSES, ""),
     ("linear", naive_bayes.BernoulliNB, {"binarize": one_of(0.0, 0.5)}, CLASSES, "sparse"),
@@ -292,6 +303,21 @@ def test_naive_bayes_with_columns_that_are_constant_in_a_class():
     X, y = load_digits(return_X_y=True)
     model = naive_bayes.GaussianNB().fit(X[300:], y[300:])
     assert_like_brute(model, X[:300], y[:300], "auto", expect="linear", n_repeats=1)
+
+
+@pytest.mark.parametrize("reach", [0.1, 1.7, 1.8])
+def test_the_power_series_of_an_rbf_kernel_holds_to_the_end_of_its_range(reach):
+    X, y = make_data(n=100)
+    X[:, :2] = np.sign(X[:, :2] - np.median(X[:, :2], axis=0))
+    model = KernelRidge(kernel="rbf", gamma=reach**2).fit(X, y)
+    assert_like_brute(model, X, y, "kernel", tolerance=1e-11)
+
+
+@pytest.mark.parametrize("kernel", [kernels.Matern(), kernels.RBF(1) + kernels.RBF(3)])
+def test_a_gaussian_process_with_another_kernel_is_called(kernel):
+    X, y = make_data(n=40)
+    model = GaussianProcessRegressor(kernel, optimizer=None).fit(X, y)
+    assert_like_brute(model, X, y, "auto", expect="batched")
 
 
 def test_a_missing_indicator_in_a_pipeline():

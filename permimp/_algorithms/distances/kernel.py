@@ -1,8 +1,8 @@
-"""Kernel machines. All but RBF are a layer with one hidden unit per support vector."""
+"""Kernel machines and Gaussian processes. All but RBF are a layer with one unit per vector."""
 
 from collections.abc import Callable
-from itertools import combinations
-from typing import Any
+from itertools import combinations, product
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from permimp._algorithms.raw_scores import (
     dense,
     rounding_of,
 )
-from permimp._models.wrappers import prediction_kind
+from permimp._models.wrappers import kind_of, prediction_kind
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
 
@@ -29,17 +29,66 @@ _MOST_CLASSES = 40  # our work grows with the pairs of classes
 def kernel(request: OutputRequest) -> Algorithm:
     model = request.model.core
     kind = prediction_kind(model)
+    if kind == "sklearn.GaussianProcessRegressor":
+        return Radial(request, _checked(request, _read_gaussian_process(model)))
     if kind not in ("sklearn.KernelRidge", *_CLASSIFIERS, *_REGRESSORS):
         raise Unknown("the model is not one of scikit-learn's kernel machines")
     if model.kernel not in _KERNELS:
         raise Declined(f"it does not know kernel={model.kernel!r}")
     machine = _read_ridge(model) if kind == "sklearn.KernelRidge" else _read_svm(request, kind)
-    check_room_for_sums(request.table, machine.duals.shape[1])
-    if model.kernel != "linear":
-        check_room_for_model(machine.vectors.size + machine.duals.size)
     if model.kernel == "rbf":
-        return Radial(request, machine)
+        return Radial(request, _checked(request, machine))
+    _checked(request, machine, is_copied=model.kernel != "linear")
     return Layer(request, "kernel", _as_network(model, machine))
+
+
+def _checked(request: OutputRequest, machine: Machine, is_copied: bool = True) -> Machine:
+    check_room_for_sums(request.table, machine.duals.shape[1])
+    if is_copied:
+        check_room_for_model(machine.vectors.size + machine.duals.size)
+    return machine
+
+
+class _Term(NamedTuple):
+    """``factor * exp(-gamma * squared distance)``, which is a constant if gamma is 0."""
+
+    factor: float
+    gamma: Any
+
+
+def _read_gaussian_process(model: Any) -> Machine:
+    """Its mean is that of a kernel machine, for a kernel of one RBF, constants and white noise."""
+    terms = _terms_of(model.kernel_)
+    radial = [term for term in terms if np.any(term.gamma)]
+    if len(radial) != 1:
+        raise Declined(f"it knows only kernels with one RBF, not {model.kernel_}")
+    constant = sum(term.factor for term in terms if not np.any(term.gamma))
+    vectors = np.asarray(model.X_train_, dtype=float)
+    duals = model.alpha_.reshape(len(vectors), -1) * model._y_train_std
+    return Machine(
+        vectors=vectors,
+        gamma=radial[0].gamma,
+        duals=radial[0].factor * duals,
+        intercept=constant * duals.sum(axis=0) + model._y_train_mean,
+        output_links=links.for_regression(),
+    )
+
+
+def _terms_of(kernel: Any) -> list[_Term]:
+    """Multiply out a Gaussian process's kernel."""
+    kind = kind_of(kernel)
+    if kind == "sklearn.Sum":
+        return _terms_of(kernel.k1) + _terms_of(kernel.k2)
+    if kind == "sklearn.Product":
+        pairs = product(_terms_of(kernel.k1), _terms_of(kernel.k2))
+        return [_Term(a.factor * b.factor, a.gamma + b.gamma) for a, b in pairs]
+    if kind == "sklearn.RBF":
+        return [_Term(1.0, 0.5 / np.square(kernel.length_scale))]
+    if kind == "sklearn.ConstantKernel":
+        return [_Term(kernel.constant_value, 0.0)]
+    if kind == "sklearn.WhiteKernel":  # it is 0 between new rows and training rows
+        return []
+    raise Declined(f"it does not know the kernel {type(kernel).__name__}")
 
 
 def _read_ridge(model: Any) -> Machine:

@@ -3,20 +3,25 @@
 With two columns, exp(-d₁² - d₂²) is exp(-d₁²) · exp(-d₂²). If the second is shuffled, the first
 factor belongs to the row and the second to its donor. So a group costs two exponentials for each
 row and support vector, however many repeats there are.
+
+A single column of a modest range needs none. If its value moves from x to x + d, the kernel with a
+vector whose value is v is multiplied by exp(x² - (x + d)²) · exp(2dv). The second factor is a power
+series in d, so the row's sum is one too, and one matrix product gives its coefficients.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
-from permimp._algorithms.base import Block, Hints, OutputRequest, donors_of, tiles
+from permimp._algorithms.base import Block, Hints, OutputRequest, donors_of, route, tiles
 from permimp._algorithms.links import Links
 from permimp._algorithms.raw_scores import (
     LONG_SUM_ERROR,
     RAW,
     RawScoreAlgorithm,
+    column_sizes,
     dense,
     finite_numbers,
     rounding_of,
@@ -30,6 +35,11 @@ _CACHE_BYTES = 2**19  # of kernel values at a time
 _LEAST_AT_ONCE = 16  # rows or vectors, even if their kernel values do not fit in the cache
 _OUT_OF_REACH = 30  # exp(-30 ** 2) is 0 in float64
 _MOST_SQUARE = 1e6  # of a vector's length; the exponents are differences of such squares
+_MOST_REACH = 1.75  # of a column's values; a power series loses up to exp(4 * reach ** 2) last bits
+_SERIES_ERROR = 1e-10  # which is more than that
+_MOST_COEFFICIENTS = 256  # for one row and column; beyond that, the exponentials cost less
+_SERIES_TILE = 512  # rows, and vectors, in one matrix product
+_TRIALS_PER_TASK = 64  # since each task computes all kernel values once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +47,7 @@ class Machine:
     """``raw = kernel(x, vectors) @ duals + intercept``."""
 
     vectors: Array
-    gamma: float
+    gamma: float | Array  # for RBF, it may have a value for each column
     duals: Array  # vectors × sums
     intercept: Array
     output_links: Links
@@ -66,8 +76,11 @@ class Radial(RawScoreAlgorithm):
             left = _left_factor(self._X[span])
             for part in self._vector_parts(len(left)):
                 raw[span] += np.exp(left @ _right_factor(self._vectors[part])) @ self._duals[part]
-        tolerance = LONG_SUM_ERROR * rounding_of(machine.vectors) * max(1, np.abs(raw).max())
-        self._adopt(machine.output_links, raw, tolerance, snap=True)
+        self._n_terms = self._count_terms()
+        if self._n_terms.any():
+            self.hints = replace(self.hints, grain=_TRIALS_PER_TASK * len(raw))
+        error = LONG_SUM_ERROR * rounding_of(machine.vectors) + _SERIES_ERROR
+        self._adopt(machine.output_links, raw, error * max(1, np.abs(raw).max()), snap=True)
 
     def _points(self, table: Table) -> Array:
         """Centre and scale the rows like the vectors.
@@ -83,7 +96,20 @@ class Radial(RawScoreAlgorithm):
     def with_extra_donors(self, rows: Array, extra: Table) -> Self:
         extended = self._copy_with_rows(rows, extra)
         extended._X = np.concatenate([self._X[rows], self._points(extra)])
+        extended._n_terms = extended._count_terms()
         return extended
+
+    def _count_terms(self) -> Array:
+        """Return the length of each column's power series, or 0 if it has none."""
+        reach = np.maximum(column_sizes(self._X), column_sizes(self._vectors))
+        counts = np.ones(len(reach), dtype=int)
+        largest = 4 * np.minimum(reach, _MOST_REACH) ** 2  # that 2dv can be
+        term = largest.copy()
+        while (matters := term > np.finfo(float).eps).any():
+            counts += matters
+            term *= largest / counts
+        is_short = counts * self._duals.shape[1] <= _MOST_COEFFICIENTS
+        return np.where((reach <= _MOST_REACH) & is_short, counts, 0)
 
     def _vector_parts(self, n_rows: int) -> Iterator[slice]:
         """Cut the vectors into runs whose kernel values with so many rows stay in the cache."""
@@ -92,6 +118,60 @@ class Radial(RawScoreAlgorithm):
         return slices(len(self._vectors), min(in_cache, in_memory))
 
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        has_series = [len(columns) == 1 and self._n_terms[columns[0]] > 0 for columns in groups]
+        return route(has_series, self._by_series, self._by_factors, groups, rows, donors)
+
+    def _by_series(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        n_trials = items_per_chunk(_SERIES_TILE * self._raw[0].nbytes, Share.BLOCK)
+        n_groups = max(1, n_trials // int(self._n_terms.max()))
+        for part in slices(len(groups), n_groups):
+            columns = np.concatenate(groups[part])
+            positions = np.arange(part.start, part.stop)
+            for span in slices(len(rows), _SERIES_TILE):
+                series = self._series(columns, rows[span])
+                for some, repeats in tiles(len(columns), donors.shape[1], n_trials):
+                    drawn = donors_of(donors[:, repeats, span], positions[some])
+                    raw = [
+                        self._evaluate(terms, j, rows[span], drawn[k % len(drawn)])
+                        for k, (terms, j) in enumerate(
+                            zip(series[some], columns[some], strict=True)
+                        )
+                    ]
+                    yield Block(positions[some], repeats, span, {RAW: np.array(raw)})
+
+    def _series(self, columns: Array, rows: Array) -> list[Array]:
+        """Return the coefficients of each column's power series, as terms × sums × rows."""
+        counts = self._n_terms[columns]
+        n_sums = self._duals.shape[1]
+        left = _left_factor(self._X[rows])
+        series = np.zeros((counts.sum() * n_sums, len(rows)))
+        is_needed = np.arange(counts.max()) < counts[:, None]
+        for part in slices(len(self._vectors), _SERIES_TILE):
+            vectors = self._vectors[part]
+            values = 2 * vectors[:, columns].T
+            powers = np.ones((*is_needed.shape, len(vectors)))
+            for k in range(1, counts.max()):
+                np.multiply(powers[:, k - 1], values / k, out=powers[:, k])
+            weighted = powers[is_needed][:, None] * self._duals[part].T
+            exponents = left @ _right_factor(vectors)
+            series += weighted.reshape(len(series), -1) @ np.exp(exponents, out=exponents).T
+        return np.split(series.reshape(-1, n_sums, len(rows)), np.cumsum(counts)[:-1])
+
+    def _evaluate(self, series: Array, j: int, rows: Array, donors: Array) -> Array:
+        """Return the sums, as repeats × rows × sums, once column j has the donors' values."""
+        own = self._X[rows, j]
+        given = self._X[donors, j][:, None]
+        change = given - own
+        sums = np.zeros((len(donors), *series.shape[1:]))
+        for coefficients in series[::-1]:
+            sums *= change
+            sums += coefficients
+        sums *= np.exp(own**2 - given**2)
+        sums += self._intercept[:, None]
+        # A row that gets its own value back keeps its sums, to the last bit.
+        return np.where(change == 0, self._raw[rows].T, sums).swapaxes(1, 2)
+
+    def _by_factors(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         # Each group has a copy of its columns, and each span a copy of its rows.
         n_factors = 2 + max(map(len, groups))
         n_groups = items_per_chunk(8 * len(self._X) * n_factors, Share.BUFFER)

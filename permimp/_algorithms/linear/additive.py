@@ -70,7 +70,8 @@ class Linear(RawScoreAlgorithm):
 
     def _largest_sum(self, rows: Array) -> float:
         """Bound the size of a sum whose values come from the rows that a mask marks."""
-        return float(column_sizes(self._X, rows) @ np.abs(self._weights).max(axis=1))
+        X = self._X if rows.all() else self._X[np.flatnonzero(rows)]
+        return float(column_sizes(X) @ np.abs(self._weights).max(axis=1))
 
     def _as_one_sum(self) -> Additive | None:
         """Describe a model with one sum, which some tallies can score from its terms alone."""

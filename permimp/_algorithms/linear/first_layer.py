@@ -6,8 +6,9 @@ takes 50. The later layers are computed in full.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -31,13 +32,14 @@ from permimp._utils.rounding import scale_of
 
 _CACHE_BYTES = 2**19  # of hidden values at a time
 _LEAST_ROWS = 16  # at a time, even if they do not fit in the cache
+_SPANS_AT_ONCE = 8  # of such rows, whose inputs are gathered together
 _MOST_GROUPS = 32  # in one block
 _MOST_REPEATS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
 class Network:
-    """``raw = rest(x @ weights + bias)``."""
+    """``raw = rest(x @ weights + bias)``, computed in the dtype of the weights."""
 
     weights: Array
     bias: Array
@@ -63,7 +65,7 @@ class Layer(RawScoreAlgorithm):
         self.name = name
         self._network = network
         self._X = dense(finite_numbers(request.table))
-        in_cache = max(_LEAST_ROWS, _CACHE_BYTES // (8 * network.widest))
+        in_cache = max(_LEAST_ROWS, _CACHE_BYTES // (network.weights.itemsize * network.widest))
         self._rows_at_once = min(in_cache, items_per_chunk(8 * self._X.shape[1], Share.BATCH))
 
         sizes = np.empty(len(self._X))
@@ -72,7 +74,7 @@ class Layer(RawScoreAlgorithm):
             hidden = self._hidden(part)
             sizes[part] = np.maximum(hidden.max(axis=1), -hidden.min(axis=1))
             sums.append(network.rest(hidden))
-        raw = np.concatenate(sums)
+        raw = np.concatenate(sums, dtype=float)
         self._huge_size = HUGE_RATIO * scale_of(sizes)
         self._is_huge = sizes > self._huge_size
         self._may_be_inexact = bool(self._is_huge.any())
@@ -93,7 +95,7 @@ class Layer(RawScoreAlgorithm):
 
     def _inputs(self, columns: Array) -> _Inputs:
         """Add an input that is 0, since NumPy would not hand a product over one input to BLAS."""
-        values = np.zeros((len(self._X), len(columns) + 1))
+        values = np.zeros((len(self._X), len(columns) + 1), self._network.weights.dtype)
         for part in slices(len(values), items_per_chunk(values[0].nbytes, Share.BATCH)):
             values[part, :-1] = self._X[part, columns]
         return _Inputs(values, np.pad(self._network.weights[columns], [(0, 1), (0, 0)]))
@@ -119,34 +121,63 @@ class Layer(RawScoreAlgorithm):
         """Return the sums, as groups × repeats × rows × sums."""
         raw = np.empty(donors.shape + self._raw.shape[1:])
         raw[:] = self._raw[rows]
-        for span in slices(len(rows), max(1, self._rows_at_once // donors.shape[1])):
+        n_at_once = max(1, self._rows_at_once // donors.shape[1])
+        for span in slices(len(rows), _SPANS_AT_ONCE * n_at_once):
             own_hidden = self._hidden(rows[span])
             for (values, weights), drawn, sums in zip(inputs, donors, raw, strict=True):
-                own_values = values[rows[span]]
-                change = values[drawn[:, span]] - own_values
-                changed = change.any(axis=2)
-                sums[:, span][changed] = self._corrected(own_hidden, change, changed, weights)
+                own_values = values.take(rows[span], axis=0)
+                change = values.take(drawn[:, span], axis=0)
+                change -= own_values
+                changed = _any_input(change)
+                if 2 * np.count_nonzero(changed) > changed.size:  # computing all beats picking
+                    found = self._all_corrected(own_hidden, change, weights, n_at_once)
+                    np.copyto(sums[:, span], found, where=changed[..., None])
+                else:
+                    sums[:, span][changed] = self._corrected(own_hidden, change, changed, weights)
                 if self._may_be_inexact:  # taking out a huge term leaves too few digits
                     sizes = np.abs(own_values @ weights).max(axis=1)
                     inexact = self._is_huge[rows[span]] & (sizes > self._huge_size / 2)
                     sums[:, span][changed & inexact] = np.nan
         return raw
 
+    def _all_corrected(self, own_hidden: Array, change: Array, weights: Array, size: int) -> Array:
+        """Return the sums of all repeats and rows, computing ``size`` rows at a time."""
+        n_repeats, n_rows, n_inputs = change.shape
+        sums = np.empty((n_repeats, n_rows, self._raw.shape[1]))
+        for part in slices(n_rows, size):
+            hidden = change[:, part].reshape(-1, n_inputs) @ weights
+            by_repeat = hidden.reshape(n_repeats, -1, weights.shape[1])
+            by_repeat += own_hidden[part]
+            sums[:, part] = self._network.rest(hidden).reshape(n_repeats, -1, sums.shape[2])
+        return sums
+
     def _corrected(self, own_hidden: Array, change: Array, changed: Array, weights: Array) -> Array:
         """Return the sums for the repeats and rows whose inputs have ``changed``."""
-        if 2 * np.count_nonzero(changed) > changed.size:  # computing all is faster than picking
-            hidden = change.reshape(changed.size, -1) @ weights
-            hidden.reshape(*changed.shape, -1)[:] += own_hidden
-            return self._network.rest(hidden)[changed.ravel()]
-        _, rows = changed.nonzero()
-        return self._network.rest(change[changed] @ weights + own_hidden[rows])
+        repeats, rows = changed.nonzero()
+        sums = np.empty((len(rows), self._raw.shape[1]))
+        for part in slices(len(rows), self._rows_at_once):
+            hidden = change[repeats[part], rows[part]] @ weights
+            hidden += own_hidden[rows[part]]
+            sums[part] = self._network.rest(hidden)
+        return sums
+
+
+def _any_input(change: Array) -> Array:
+    """Mark where some input has changed. The last input is always 0."""
+    return change[..., 0] != 0 if change.shape[-1] == 2 else change.any(axis=-1)
+
+
+@lru_cache(maxsize=8)
+def _zeros(shape: tuple[int, ...], dtype: Any) -> Array:
+    """NumPy compares with an array several times as fast as with a number."""
+    return np.zeros(shape, dtype)
 
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "identity": links.identity,
     "logistic": links.sigmoid,
     "tanh": lambda values: np.tanh(values, out=values),
-    "relu": lambda values: np.maximum(values, 0, out=values),
+    "relu": lambda values: np.maximum(values, _zeros(values.shape, values.dtype), out=values),
 }
 _REGRESSION_LINKS: dict[str, links.Link] = {"identity": links.identity, "exp": np.exp}
 
@@ -165,8 +196,9 @@ def read_perceptron(request: OutputRequest) -> Layer:
             values += bias
         return values
 
+    is_float32 = request.table.numeric().dtype == model.coefs_[0].dtype == np.float32
     network = Network(
-        weights=model.coefs_[0].astype(float, copy=False),
+        weights=model.coefs_[0].astype(np.float32 if is_float32 else float, copy=False),
         bias=model.intercepts_[0],
         rest=rest,
         output_links=_perceptron_links(request),

@@ -277,12 +277,12 @@ class RowSums:
         n_pairs = influence.shape[1] * self._n_repeats
         if draws.units(self._scope.groups[0]) is not None:
             units = map(draws.units, self._scope.groups)
-            by_unit = SamplingVariance.of_units(terms, units, n_pairs, draws.shared)
+            by_unit = SamplingVariance.of_units(terms, units, n_pairs, draws.shared, evidence)
             if evidence.labels is None:
                 return by_unit
             return SamplingVariance.of(terms, n_pairs, evidence).or_larger(by_unit)
         sampling = SamplingVariance.of(terms, n_pairs, evidence)
-        if isinstance(draws, EveryDonor):  # there is no shuffle noise
+        if isinstance(draws, EveryDonor) or not self._counts_donors:  # no noise is counted twice
             return sampling
         if self._mass is not None:
             total_mass = self._n_repeats * np.einsum("i,i", self._mass, self._mass)
