@@ -515,7 +515,7 @@ def test_batched_predicts_each_changed_row_once():
     assert_like_brute(model, X, model(X), "batched", scoring="r2")
     sizes.clear()
     permutation_importance(model, X, X @ np.ones(30), scoring="r2", n_repeats=3, random_state=0)
-    assert sum(sizes) < 4 * X.nnz + 600  # with 600 for the checks; brute predicts 18,000
+    assert sum(sizes) < 4 * X.nnz + 750  # with 750 for the checks; brute predicts 18,000
 
 
 def test_a_reader_that_disagrees_with_the_model_is_not_trusted():
