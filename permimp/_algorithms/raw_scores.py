@@ -13,6 +13,7 @@ from permimp._algorithms.checked import MOST_DISORDER, CheckedAlgorithm
 from permimp._algorithms.links import Links, identity
 from permimp._data import Table
 from permimp._data.probe import Probe, batches_of, extreme_rows, probes
+from permimp._models.model import RAW_SCORE
 from permimp._utils.arrays import Array, Outputs, slices
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, budget, items_per_chunk
@@ -189,7 +190,9 @@ class RawScoreAlgorithm(CheckedAlgorithm):
             sums are then rounded to a fine grid, so that rows that a shuffle makes equal tie too.
         """
         request = self.request
-        self._links = replace(output_links, by_method={"margin": identity} | output_links.by_method)
+        self._links = replace(
+            output_links, by_method={RAW_SCORE: identity} | output_links.by_method
+        )
         for method in request.methods:
             if method not in self._links.by_method:
                 raise Declined(f"it does not know this model's {method}")

@@ -21,6 +21,7 @@ from permimp._utils.errors import listing
 
 _HEAVIEST = 1e300  # sum of weights
 _HASHED_ROWS = 256
+_LEAST_ROUNDED = 2**53  # from here on, a float cannot hold every integer
 _DOCUMENT_BYTES = 4096  # a guess at what a model makes of one document
 
 
@@ -49,6 +50,21 @@ class RowLabels:
 
     def take(self, rows: Array) -> "RowLabels":
         return RowLabels(self.values[rows], self.codes[rows], self.n_labels)
+
+
+def as_labels(labels: Any) -> Array:
+    """Like ``as_array``, but keep huge integers exact where a missing label makes them floats."""
+    array = as_array(labels)
+    if array.dtype != np.float64 or not (np.abs(array) >= _LEAST_ROUNDED).any():
+        return array
+    wrapped = _wrapped(labels)
+    if isinstance(wrapped, nw.DataFrame):
+        labels = wrapped.rows()
+    elif isinstance(wrapped, nw.Series):
+        labels = wrapped.to_list()
+    elif hasattr(labels, "to_pylist"):  # an array of pyarrow
+        labels = labels.to_pylist()
+    return np.array(list(labels), dtype=object)
 
 
 def label_codes(labels: Array) -> Array:
@@ -120,7 +136,6 @@ class DocumentTable(Table):
 
     n_columns = 1
     is_matrix = False
-    odd_rows = np.arange(0)
 
     def __init__(self, native: Any) -> None:
         self.native = native
@@ -256,7 +271,7 @@ class Dataset:
         labels = None
         if groups is not None:
             check_length("groups", groups, n)
-            labels = RowLabels.check(as_array(groups))
+            labels = RowLabels.check(as_labels(groups))
         return cls(table, names, y, weights, {}, positions, n, labels, _fingerprint(y, n))
 
     def take(self, rows: Array, *, table: Table | None = None) -> "Dataset":
@@ -337,7 +352,7 @@ def find_named_column(column: Any, data: Dataset, where: str) -> int:
 def split_by_label(labels: Any, n_rows: int, rows: Array | None = None) -> dict[Any, Array]:
     """Return the positions of each label: among all ``n_rows``, or among the chosen ``rows``."""
     check_length("labels", labels, n_rows)
-    values = as_array(labels)
+    values = as_labels(labels)
     if values.size != len(values):
         raise ValueError(f"labels must hold one label per row; got shape {values.shape}.")
     values = values.ravel() if rows is None else values.ravel()[rows]

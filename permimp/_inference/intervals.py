@@ -10,6 +10,10 @@ _STRETCH = 2  # tuned by simulation, at the level 0.95
 
 _FEW_NEGATIVES = 100
 
+# This share of the usual spread is added to that of each group's null values. Without it, a lone
+# small value among zeros, as a lasso gives, would stand out as much as a huge one.
+_ADDED_SPREAD = 0.1
+
 
 def interval(means: Array, errors: Array, dof: Array, skew: Array | None, level: float) -> Array:
     """Return Student's interval, stretched on the side of the long tail.
@@ -45,29 +49,28 @@ def mirror_p_values(means: Array) -> Array:
     return 1 - np.searchsorted(null, means) / len(null)
 
 
-def null_p_values(observed: Array, null: Array, family: str | None) -> Array:
-    """Compare each observed value with its row of ``null``, or with a distribution fitted to it."""
-    counted = (1 + (null >= observed[:, None]).sum(axis=1)) / (1 + null.shape[1])
-    if family is None:
-        return counted
-    varied = np.ptp(null, axis=1) > 0  # nothing can be fitted to a constant
-    null = null[varied]
-    observed = observed[varied]
-    if family != "normal" and (null.min(initial=1) < 0 or (family == "lognormal" and 0 in null)):
-        raise ValueError(
-            f"method={family!r} needs positive null importances, but the least is {null.min():g}. "
-            'Use method="normal" or None.'
-        )
-    if family == "lognormal":
-        null = np.log(null)
-        observed = np.log(np.maximum(observed, np.finfo(float).tiny))
-    mean = null.mean(axis=1)
-    variance = null.var(axis=1)
-    if family == "gamma":
-        counted[varied] = stats.gamma.sf(observed, mean**2 / variance, scale=variance / mean)
-    else:
-        counted[varied] = stats.norm.sf(observed, mean, np.sqrt(variance))
-    return counted
+def null_p_values(observed: Array, null: Array, correction: str | None) -> Array:
+    """Count how many of each group's null values reach the observed one.
+
+    That cannot give less than 1 / (1 + permutations), which no correction for many groups
+    survives. So for a correction, a value above all of its own is ranked among those of all groups.
+    """
+    n_reached = (null >= observed[:, None]).sum(axis=1)
+    counted = (1 + n_reached) / (1 + null.shape[1])
+    scores = _standardised(np.column_stack([observed, null]))
+    all_null = np.sort(scores[:, 1:], axis=None)
+    pooled = (1 + len(all_null) - all_null.searchsorted(scores[:, 0])) / (1 + len(all_null))
+    finer = np.where(n_reached == 0, np.minimum(counted, pooled), counted)
+    p_values = np.maximum(correct(finer, correction), counted)
+    return np.where(np.isnan(observed), np.nan, p_values)
+
+
+def _standardised(values: Array) -> Array:
+    """The observed value is treated like the others, so that Holm's correction keeps its level."""
+    spreads = values.std(axis=1, keepdims=True)
+    usual = np.median(spreads[spreads > 0]) if (spreads > 0).any() else 1
+    scores = (values - values.mean(axis=1, keepdims=True)) / (spreads + _ADDED_SPREAD * usual)
+    return np.nan_to_num(scores)
 
 
 def correct(p_values: Array, correction: str | None) -> Array:

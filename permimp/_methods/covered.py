@@ -25,6 +25,11 @@ _NO_ERRORS = (
     "Covered importance is a heuristic. Use permutation_importance with "
     "feature_groups=correlated_groups for intervals and p-values."
 )
+_POOR_FIT = (
+    "The importances follow the information in each group only loosely (R² {:.2f}), so the part "
+    "that was added back is rough."
+)
+_LEAST_FIT = 0.5
 _N_PARTS = 8
 _LEAST_ROWS = 5  # of a part
 _MOST_COLUMNS = 2000
@@ -55,8 +60,21 @@ def covered_importance(
     Returns
     -------
     ImportanceResult
-        With one column for each of 8 parts of the rows, and no p-values. ``notes`` has the R² of
-        the fit. For several metrics, a dict of them.
+        With one column for each of 8 parts of the rows, and no p-values. For several metrics, a
+        dict of them.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from permimp import covered_importance
+    >>> X = np.random.RandomState(0).randn(2000, 3)
+    >>> X[:, 1] = X[:, 0] + 0.1 * X[:, 1]  # a near copy, which the model does not use
+    >>> def price(X):
+    ...     return X[:, 0] + X[:, 2]
+    >>> y = price(X) + np.random.RandomState(1).randn(2000)
+    >>> result = covered_importance(price, X, y, scoring="r2", random_state=0)
+    >>> (result.importances_mean > 0.1).tolist()
+    [True, True, True]
     """
     check_count("n_repeats", n_repeats)
     data = Dataset.check(X, y, sample_weight, feature_names)
@@ -82,11 +100,11 @@ def covered_importance(
     results = []
     for metric, plain in zip(measurement.metrics, plain_drops, strict=True):
         covered, fit = _add_back(plain, means)
-        note = f"The fit of the importances to the information in each group has R² {fit:.2f}."
+        notes = [_POOR_FIT.format(fit)] if fit < _LEAST_FIT else []
         meaning = meaning_of(metric, quantity=_QUANTITY, column="part", best=None)
         errors = Errors(missing_because=_NO_ERRORS)
         results.append(
-            measurement.result(metric, covered, notes=[note], meaning=meaning, errors=errors)
+            measurement.result(metric, covered, notes=notes, meaning=meaning, errors=errors)
         )
     return deliver(results, scoring)
 
@@ -140,7 +158,7 @@ def _from_scores(measurement: Measurement, k: int, parts: list[Array], donors: A
 
 
 def _normal_scores(data: Dataset, classifies: bool) -> Array:
-    """Return the ranks of X, and last of y, as standard normal values. A gap is 0."""
+    """Return the ranks of X, and last of y, as standard normal values. A missing value is 0."""
     table = data.table
     y = as_array(data.y).ravel()
     if table.n_columns > _MOST_COLUMNS:

@@ -16,6 +16,7 @@ from permimp._engine.inputs import CheckedInputs
 from permimp._engine.measurement import measure
 from permimp._engine.reporting import make_result
 from permimp._refitting.fitting import Trainer, check_refittable, is_classifier
+from permimp._refitting.folds import default_folds
 from permimp._refitting.subsets import fit_subset
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, Meaning
@@ -27,7 +28,7 @@ from permimp._utils.workers import Workers
 from permimp.samplers._draws import shuffles
 
 _LEAST_ROWS = 10
-_HELD_OUT = 0.3  # share of the rows
+_N_FOLDS = 3  # of which one is held out
 _N_TREES = 30
 _FLOAT32_BYTES = 4
 _FAR_FROM_ZERO = 100  # times the range of a column
@@ -41,6 +42,7 @@ def feature_dependence(
     *,
     estimator: Any = None,
     n_repeats: int = 5,
+    groups: Any = None,
     feature_groups: Any = None,
     feature_names: Any = None,
     algorithm: str = "auto",
@@ -51,7 +53,7 @@ def feature_dependence(
     """Predict each column from the others, and measure which of those the prediction needs.
 
     Unlike a correlation matrix, this finds dependence that is not monotonic, that takes several
-    columns, or that involves text. The score, on 30% of the rows that are held out, is R² for a
+    columns, or that involves text. The score, on a held-out third of the rows, is R² for a
     number. For a category it is the accuracy above that of the commonest level, scaled to at most
     1. A group's score is the mean over its columns. The other arguments are those of
     ``permutation_importance``.
@@ -62,6 +64,9 @@ def feature_dependence(
         A regressor to predict the numeric columns with, or a classifier for the others. It gets
         the columns as they are in X. The default is a small random forest, which takes text and
         missing values.
+    groups : array-like, optional
+        A label for each row, such as a patient. Each label is held out whole. Without labels, runs
+        of neighbouring rows are, as in the default folds of ``PermutationImportance``.
 
     Returns
     -------
@@ -69,25 +74,35 @@ def feature_dependence(
         From each group's name to the importance of the other groups for predicting it.
         ``baseline`` says how well it can be predicted, and is NaN for a constant column.
         ``plot_comparison(results, kind="heatmap")`` draws the matrix.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from permimp import feature_dependence
+    >>> X = np.random.RandomState(0).randn(300, 3)
+    >>> X[:, 2] = X[:, 0] ** 2  # it is not correlated with x0
+    >>> result = feature_dependence(X, random_state=0)["x2"]
+    >>> result.baseline > 0.5, result.names[result.importances_mean.argmax()]
+    (True, 'x0')
     """
     check_count("n_repeats", n_repeats)
     check_choice("algorithm", algorithm, ALGORITHMS)
     if estimator is not None:
         check_refittable(estimator)
-    data = Dataset.check(X, feature_names=feature_names)
+    data = Dataset.check(X, feature_names=feature_names, groups=groups)
     workers = Workers(n_jobs, verbose)
-    groups = resolve_groups(feature_groups, data.table, data.names)
-    check_disjoint(groups, data.names)
-    check_size("n_repeats", len(groups), len(groups), n_repeats)
-    if len(groups) < 2 or data.table.n_rows < _LEAST_ROWS or not data.table.is_matrix:
+    measured = resolve_groups(feature_groups, data.table, data.names)
+    check_disjoint(measured, data.names)
+    check_size("n_repeats", len(measured), len(measured), n_repeats)
+    if len(measured) < 2 or data.table.n_rows < _LEAST_ROWS or not data.table.is_matrix:
         raise ValueError(
             f"feature_dependence needs a table with at least 2 columns or groups and {_LEAST_ROWS} "
-            f"rows; got {len(groups)} and {data.table.n_rows}."
+            f"rows; got {len(measured)} and {data.table.n_rows}."
         )
     seed = draw_seed(random_state)
     encoded = replace(data, table=_encoded(data.table, seed))
-    dependence = _Dependence(data, encoded, groups, estimator, n_repeats, seed, algorithm)
-    return dict(zip(groups, workers.map(dependence.result, [*groups]), strict=True))
+    dependence = _Dependence(data, encoded, measured, estimator, n_repeats, seed, algorithm)
+    return dict(zip(measured, workers.map(dependence.result, [*measured]), strict=True))
 
 
 def _levels(table: Table, j: int, seed: int) -> Array:
@@ -161,17 +176,28 @@ class _Dependence:
             ),
         )
 
+    def _split(self, y: Array, rows: Array, is_category: bool) -> tuple[Array, Array] | None:
+        """Return the first of the default folds in both of whose parts y varies, if any."""
+        if len(rows) < _LEAST_ROWS:
+            return None
+        target = replace(self.data, y=y).take(rows, table=as_table(y[rows, None]))
+        kind = RandomForestClassifier() if is_category else None
+        for train, test in default_folds(kind, target, _N_FOLDS, np.random.RandomState(self.seed)):
+            if np.ptp(y[rows[train]]) and np.ptp(y[rows[test]]):
+                return rows[train], rows[test]
+        return None
+
     def _measure(self, j: int, name: str, others: Groups) -> tuple[float, Array, str] | None:
         """Return the score and the drops for column j, unless it does not vary."""
         table = self.data.table
         numbers = column_numbers(table, j)
         is_category = numbers is None
         y = _levels(table, j, self.seed).clip(max=_MOST_CLASSES) if numbers is None else numbers
-        rows = np.random.RandomState(self.seed).permutation(table.n_rows)
-        rows = rows[(np.isfinite(y) & ~table.is_missing(j))[rows]]
-        test, train = np.split(rows, [round(_HELD_OUT * len(rows))])
-        if len(rows) < _LEAST_ROWS or not (np.ptp(y[test]) and np.ptp(y[train])):
+        rows = np.flatnonzero(np.isfinite(y) & ~table.is_missing(j))
+        split = self._split(y, rows, is_category)
+        if split is None:
             return None
+        train, test = split
 
         model = self.estimator
         data = self.data

@@ -1,7 +1,8 @@
 """What the explanations of single rows share: the background, the outputs and the result."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +10,6 @@ import numpy as np
 from permimp._data import Dataset, Groups, Table, as_table, resolve_groups
 from permimp._data.column_values import shown_values
 from permimp._data.groups import check_disjoint
-from permimp._engine.reporting import notes_of
 from permimp._methods.outputs import (
     RAW_SCORE_FIRST,
     RESPONSE_METHODS,
@@ -17,6 +17,7 @@ from permimp._methods.outputs import (
     Outcome,
     find_method,
     observe,
+    with_numbers,
 )
 from permimp._models.model import Model, as_model
 from permimp._results.attribution import Attribution
@@ -25,6 +26,7 @@ from permimp._utils.checks import check_choice, check_size
 from permimp._utils.errors import listing
 
 _BACKGROUND_ROWS = 100
+_LEAST_OWN_BACKGROUND = 50  # fewer rows were probably chosen, and so are not typical
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +40,6 @@ class ExplainedRows:
     rows: Array  # the positions of X in the table
     background: Array  # and those of the background
     groups: Groups
-    notes: list[str]
 
     @classmethod
     def check(
@@ -58,23 +59,22 @@ class ExplainedRows:
         data = Dataset.check(X, feature_names=feature_names, is_batch=True)
         table = data.table
         n_rows = table.n_rows
-        notes = []
         if background is not None:
             table = _with_background(table, as_table(background, name="background"))
             donors = np.arange(n_rows, table.n_rows)
-        elif n_rows == 1:
+        elif n_rows < _LEAST_OWN_BACKGROUND:
             raise ValueError(
-                "X has one row, so it cannot be its own background. Pass background, such as "
-                "100 of the training rows."
+                f"X has only {n_rows} of the {_LEAST_OWN_BACKGROUND} rows that it needs to be its "
+                "own background. Pass background: typical rows to compare with, such as 100 of "
+                "the training rows."
             )
         else:
             donors = np.sort(rng.permutation(n_rows)[:_BACKGROUND_ROWS])
-            notes.append(f"No background was given, so it is {len(donors)} rows of X.")
         groups = resolve_groups(feature_groups, table, data.names)
         check_disjoint(groups, data.names)
         check_size("the number of rows in X", n_rows, len(groups))
         model = as_model(estimator, data.table)
-        return cls(
+        explained = cls(
             model=model,
             method=find_method(model, response_method, RAW_SCORE_FIRST),
             given=data.table,
@@ -82,8 +82,10 @@ class ExplainedRows:
             rows=np.arange(n_rows),
             background=donors,
             groups=groups,
-            notes=notes,
         )
+        with explained._blaming_the_background():
+            model, method = with_numbers(model, explained.method, table)
+        return replace(explained, model=model, method=method)
 
     @property
     def columns(self) -> list[Array]:
@@ -110,7 +112,7 @@ class ExplainedRows:
             check_size("the number of rows in X", len(self.rows), len(self.groups), n_outputs)
             return work(observation)
 
-        try:
+        with self._blaming_the_background():
             return observe(
                 self.model,
                 table,
@@ -119,16 +121,16 @@ class ExplainedRows:
                 n_predictions=n_predictions,
                 algorithm=algorithm,
             )
-        except Exception:
-            self._check_background()
-            raise
 
-    def _check_background(self) -> None:
+    @contextmanager
+    def _blaming_the_background(self) -> Iterator[None]:
         """Name the background if it is what the model refuses. The model calls any input "X"."""
-        if self._refusal_of(self.given.rows()) is not None:
-            return
-        error = self._refusal_of(self.table.rows(self.background))
-        if error is not None:
+        try:
+            yield
+        except Exception:
+            error = self._refusal_of(self.table.rows(self.background))
+            if error is None or self._refusal_of(self.given.rows()) is not None:
+                raise
             raise ValueError(
                 "The model takes the rows to explain, but refuses those of background. Check its "
                 f"dtypes, levels and missing values. The model said: {error}"
@@ -148,7 +150,6 @@ class ExplainedRows:
         base_values: Array,
         *,
         quantity: str,
-        notes: list[str],
         **fields: Any,
     ) -> Attribution:
         """Both arrays have a last axis for all the outputs. ``fields`` go to ``Attribution``."""
@@ -161,7 +162,7 @@ class ExplainedRows:
             np.ascontiguousarray(observation.response.pick(values)),
             observation.response.pick(base_values) + 0.0,
             algorithm=observation.algorithm.name,
-            notes=[*self.notes, *notes, *notes_of(observation.algorithm)],
+            notes=observation.notes,
             _groups={name: columns.tolist() for name, columns in self.groups.items()},
             _inputs=[
                 None if j is None else shown_values(table, j, self.rows) for j in lone_columns

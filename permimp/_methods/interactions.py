@@ -18,23 +18,25 @@ from math import ceil, comb
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import logit
 from sklearn.utils.random import sample_without_replacement
 
 from permimp._algorithms.base import tiles
 from permimp._data import Dataset, Groups, resolve_groups
 from permimp._data.groups import unique_names
 from permimp._engine.attempt import check_shuffled_outputs
-from permimp._engine.reporting import make_result, notes_of
+from permimp._engine.reporting import make_result
 from permimp._methods.outputs import (
     RAW_SCORE_FIRST,
     RESPONSE_METHODS,
     Observation,
     find_method,
-    log_link,
     observe,
     under_one_bar,
+    with_numbers,
 )
-from permimp._models.model import as_model
+from permimp._models.model import Function, Model, as_model
+from permimp._models.wrappers import final_estimator, prediction_kind
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, Meaning
 from permimp._scoring.tallies.outputs import AllOutputs
@@ -65,6 +67,20 @@ _LEAST_BATCH_ROWS = 4  # so that cutting the rows evenly leaves at least 2 in ea
 # A D below this share of the outputs is only rounding, and counts as 0.
 _FLOAT64_ROUNDING = 1e-10
 _ROUNDING_STEPS = 16  # of a narrower float
+
+# Their probabilities are shares of votes, which have passed through no link.
+_VOTERS = {
+    "sklearn.BaggingClassifier",
+    "sklearn.DecisionTreeClassifier",
+    "sklearn.ExtraTreeClassifier",
+    "sklearn.ExtraTreesClassifier",
+    "sklearn.KNeighborsClassifier",
+    "sklearn.RadiusNeighborsClassifier",
+    "sklearn.RandomForestClassifier",
+}
+_LEAST_SHARE = 1e-5  # of the votes, other than 0
+
+_OVERLAP = "Pairs of groups that share a column are left out."
 
 
 def interaction_importance(
@@ -99,8 +115,8 @@ def interaction_importance(
         each group against all other columns.
     response_method : {"auto", "decision_function", "predict_proba", "predict"}
         ``"auto"`` takes the raw score, so that a link is not taken for an interaction. For a
-        regressor with a log link, that is the log of its prediction. A model without a raw score
-        gives its probabilities, or else its predictions.
+        regressor with a log link, that is the log of its prediction. For probabilities it is the
+        log-odds, unless they are shares of votes, as in a forest.
     sample_weight : array-like, optional
         A row and its donor count as much as the product of their weights.
     algorithm : str, default="auto"
@@ -137,11 +153,12 @@ def interaction_importance(
 
     model = as_model(estimator, data.table)
     method = find_method(model, response_method, RAW_SCORE_FIRST)
-    link = log_link(model) if response_method == "auto" else None
     data = _sample_rows(data, max_samples, rng)
+    model, method = with_numbers(model, method, data.table)
     n_predictions = n_sets * n_repeats * data.table.n_rows
 
-    def measure(observation: Observation) -> tuple[list[Pair] | None, Array]:
+    def measure(observation: Observation) -> tuple[list[Pair] | None, Array, _Link | None]:
+        link = _find_link(observation) if response_method == "auto" else None
         interactions = _Interactions(
             observation=observation,
             groups=columns,
@@ -160,9 +177,9 @@ def interaction_importance(
         top = int(strengths.mean(axis=1).argmax())
         moved = columns[top] if chosen is None else _columns_of_pair(columns, chosen[top])
         check_shuffled_outputs(observation.algorithm, moved)
-        return chosen, strengths
+        return chosen, strengths, link
 
-    observation, (chosen, strengths) = observe(
+    observation, (chosen, strengths, link) = observe(
         model, data.table, method, measure, n_predictions=n_predictions, algorithm=algorithm
     )
     observation.warn_of_doubts(strengths)
@@ -176,17 +193,18 @@ def interaction_importance(
         by_title = dict(zip(titles, chosen, strict=True))
         members = {title: (names[a], names[b]) for title, (a, b) in by_title.items()}
         measured = {title: _columns_of_pair(columns, pair) for title, pair in by_title.items()}
+    lacks_pairs = is_integer(wanted) and len(measured) < comb(wanted, 2)
     return make_result(
         measured,
         strengths,
         baseline=np.nan,
         scoring=method,
         algorithm=observation.algorithm.name,
-        notes=_notes_on_count(wanted, len(groups), len(measured)) + notes_of(observation.algorithm),
+        notes=observation.notes + ([_OVERLAP] if lacks_pairs else []),
         rows=data.positions,
         meaning=Meaning(
             quantity="strength of interaction in the {metric}",
-            metric_title="log of the prediction" if link else observation.response.title,
+            metric_title=link.title if link else observation.response.title,
             pairs=members,
         ),
         errors=Errors(
@@ -277,17 +295,65 @@ def _sample_rows(data: Dataset, max_samples: Any, rng: np.random.RandomState) ->
     return data
 
 
-def _notes_on_count(wanted: Any, n_groups: int, n_pairs: int) -> list[str]:
-    """Say which pairs a count has left out."""
-    notes = []
-    if is_integer(wanted) and wanted < n_groups:
-        notes.append(
-            f"These are the pairs among the {wanted} of {n_groups} groups that interact most with "
-            "the rest."
-        )
-    if is_integer(wanted) and n_pairs < comb(wanted, 2):
-        notes.append("Pairs of groups that share a column are left out.")
-    return notes
+class _Link(NamedTuple):
+    """From a model's outputs back to its raw score."""
+
+    title: str
+    function: Callable[[Array], Array]
+
+
+def _centred_logs(probabilities: Array) -> Array:
+    """Undo a softmax, up to what all classes share. A probability of 0 makes them all infinite."""
+    is_zero = probabilities == 0
+    logs = np.log(np.where(is_zero, 1, probabilities))
+    centred = logs - logs.mean(axis=-1, keepdims=True)
+    return np.where(is_zero.any(axis=-1, keepdims=True), np.inf, centred)
+
+
+_LOG_ODDS = _Link("log-odds", logit)
+_LOG_ODDS_OF_CLASSES = _Link("log-odds", _centred_logs)
+
+
+def _find_link(observation: Observation) -> _Link | None:
+    model = observation.algorithm.request.model
+    if observation.response.title != "probability":
+        log = _log_link(model)
+        return None if log is None else _Link("log of the prediction", log)
+    if _are_votes(model, observation.outputs):
+        return None
+    counted = observation.outputs[:, observation.response.columns]
+    is_softmax = counted.shape[1] > 2 and np.allclose(counted.sum(axis=1), 1)
+    return _LOG_ODDS_OF_CLASSES if is_softmax else _LOG_ODDS
+
+
+def _are_votes(model: Model, probabilities: Array) -> bool:
+    """Votes may be exactly 0 or 1. A link reaches those only by way of values very near them."""
+    if prediction_kind(final_estimator(model.core)) in _VOTERS:
+        return True
+    distances = np.minimum(probabilities, 1 - probabilities)
+    is_certain = distances <= 0
+    return bool(is_certain.any() and (distances[~is_certain] > _LEAST_SHARE).all())
+
+
+def _log_link(model: Model) -> Callable[[Array], Array] | None:
+    """Return the log that turns ``predict`` back into the model's raw score, if there is one.
+
+    scikit-learn's regressors have no method that gives that score.
+    """
+    if isinstance(model, Function):
+        return None
+    last = final_estimator(model.core)
+    match prediction_kind(last):
+        case "sklearn.PoissonRegressor" | "sklearn.GammaRegressor":
+            return np.log
+        case "sklearn.TweedieRegressor":
+            is_log = last.link == "log" or (last.link == "auto" and last.power > 0)
+            return np.log if is_log else None
+        case "sklearn.HistGradientBoostingRegressor" | "sklearn.MLPRegressor":
+            return np.log if getattr(last, "loss", None) in ("poisson", "gamma") else None
+        case "sklearn.TransformedTargetRegressor":
+            return last.func if last.func in (np.log, np.log1p) else None
+    return None
 
 
 class _Corners(NamedTuple):
@@ -315,7 +381,7 @@ class _Interactions:
     observation: Observation
     groups: list[Array]
     weights: Array | None
-    link: Callable[[Array], Array] | None  # applied to every output
+    link: _Link | None
     n_repeats: int
     seed: int
     workers: Workers
@@ -365,7 +431,7 @@ class _Interactions:
 
         own = self._on_scale(self.observation.outputs)
         size = scale_of(own) + (1 if self.link else 0)  # a log's rounding does not shrink with it
-        rounding = self._rounding()
+        precision = self._precision()
         squares = np.zeros((n_items, self.n_repeats))
         total_weights = np.zeros(self.n_repeats)
         for ((batch, rows), (repeats, part)), workers in under_one_bar(
@@ -378,7 +444,7 @@ class _Interactions:
             if part.start == 0:
                 total_weights[repeats] += weights.sum(axis=1)
             for item, outputs in enumerate(corners(trial, part), part.start):
-                squared = _difference(outputs, size, rounding) ** 2
+                squared = self._difference(outputs, size, precision) ** 2
                 squares[item, repeats] += (weights * squared.mean(axis=2)).sum(axis=1)
         return np.sqrt(squares / total_weights) / 2
 
@@ -407,16 +473,29 @@ class _Interactions:
     def _on_scale(self, outputs: Array) -> Array:
         """Keep the outputs that count, and apply the link."""
         outputs = outputs[..., self.observation.response.columns]
-        return outputs if self.link is None else self.link(outputs)
+        return outputs if self.link is None else self.link.function(outputs)
 
-    def _rounding(self) -> float:
-        """Return how far off an output may be, as a share of its size."""
+    def _precision(self) -> float:
+        """Return the relative step between the floats in which the model computes."""
         algorithm = self.observation.algorithm
         outputs = algorithm.unshuffled[self.observation.method]
         step = precision_of(outputs) if outputs.dtype.kind == "f" else 0.0
         if algorithm.hints.is_float32:
             step = max(step, float(np.finfo(np.float32).eps))
-        return max(_FLOAT64_ROUNDING, _ROUNDING_STEPS * step)
+        return step
+
+    def _difference(self, outputs: _Corners, size: float, precision: float) -> Array:
+        """Return D, with 0 where it is only the rounding of outputs of about this ``size``."""
+        largest = reduce(np.maximum, map(np.abs, outputs))
+        with np.errstate(invalid="ignore", over="ignore"):
+            difference = (outputs.own - outputs.first) - (outputs.second - outputs.both)
+            rounding = max(_FLOAT64_ROUNDING, _ROUNDING_STEPS * precision) * (size + largest)
+            if self.link is _LOG_ODDS:  # a probability near 1 has few digits left for its odds
+                rounding += _ROUNDING_STEPS * precision * np.exp(largest)
+        is_rounding = np.abs(difference) < rounding
+        if self.link is not None:  # a probability was rounded all the way to 0 or 1
+            is_rounding |= np.isinf(largest)
+        return np.where(is_rounding, 0, difference)
 
 
 def _screen(interactions: _Interactions, count: int) -> list[Pair]:
@@ -433,13 +512,6 @@ def _screen(interactions: _Interactions, count: int) -> list[Pair]:
             'feature_groups, raise pairs, or use pairs="rest".'
         )
     return pairs
-
-
-def _difference(outputs: _Corners, size: float, rounding: float) -> Array:
-    """Return D, with 0 where it is only the rounding of outputs of about this ``size``."""
-    difference = (outputs.own - outputs.first) - (outputs.second - outputs.both)
-    largest = reduce(np.maximum, map(np.abs, outputs))
-    return np.where(np.abs(difference) < rounding * (size + largest), 0, difference)
 
 
 def _couples(order: Array) -> Array:

@@ -45,6 +45,17 @@ def feature_importance_permutation(
     -------
     mean : ndarray of shape (n_groups,)
     all : ndarray of shape (n_groups, num_rounds)
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from permimp import feature_importance_permutation
+    >>> X = np.random.RandomState(0).randn(2000, 3)
+    >>> def price(X):
+    ...     return 2 * X[:, 0] + X[:, 1]
+    >>> mean, _ = feature_importance_permutation(X, price(X), price, "r2", num_rounds=9, seed=0)
+    >>> mean.round(1)
+    array([1.6, 0.4, 0. ])
     """
     check_count("num_rounds", num_rounds)
     if not callable(predict_method):

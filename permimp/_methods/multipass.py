@@ -45,6 +45,16 @@ def multipass_importance(
     ImportanceResult
         The further drop at the pass that chose each group, with one column per repeat.
         ``order`` lists the names as they were chosen.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from permimp import multipass_importance
+    >>> X = np.random.RandomState(0).randn(2000, 3)
+    >>> def price(X):
+    ...     return X[:, 0] + 2 * X[:, 2]
+    >>> multipass_importance(price, X, price(X), scoring="r2", random_state=0).order
+    ['x2', 'x0', 'x1']
     """
     check_count("n_repeats", n_repeats)
     check_count("max_passes", max_passes, also=[None])

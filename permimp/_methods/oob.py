@@ -28,12 +28,12 @@ from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, Meaning
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice, check_count, check_share, check_size
-from permimp._utils.errors import Declined, warn
+from permimp._utils.errors import Declined
 from permimp._utils.seeds import as_random_state, draw_seed
 from permimp._utils.workers import Workers
 from permimp.samplers._draws import Draws, WithinCellDraws, shuffles
 
-_MOST_ALONE = 0.5  # the share of rows with a cell to themselves, above which we warn
+_MOST_ALONE = 0.5  # the share of rows with a cell to themselves, that is still measured
 _NO_INFERENCE = (
     "Members of an ensemble share their training rows, so they are not independent evidence. "
     "Use permutation_importance on held-out rows, or PermutationImportance with folds."
@@ -66,7 +66,7 @@ def oob_importance(
     estimator : estimator
         A fitted forest or bagging ensemble, alone or last in a Pipeline.
     X, y : array-like
-        The rows that it was trained on, in the same order.
+        The rows that it was trained on, in the same order. For trees, other rows are refused.
     conditional : float, optional
         Shuffle only within the grid that each tree makes on the columns associated with the group:
         those whose test has 1 - p above this number, such as 0.95. The test is Spearman's. For a
@@ -76,6 +76,17 @@ def oob_importance(
     -------
     ImportanceResult
         With one column per member, and no p-values. For several metrics, a dict of them.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.ensemble import RandomForestRegressor
+    >>> from permimp import oob_importance
+    >>> X, y = load_diabetes(return_X_y=True, as_frame=True)
+    >>> forest = RandomForestRegressor(10, min_samples_leaf=20, random_state=0).fit(X, y)
+    >>> result = oob_importance(forest, X, y, feature_groups=["age", "bmi"], random_state=0)
+    >>> (result.importances_mean > 0.1).tolist()
+    [False, True]
     """
     check_count("n_repeats", n_repeats)
     check_choice("algorithm", algorithm, ALGORITHMS)
@@ -99,7 +110,7 @@ def measure_out_of_bag(
     check_size("n_repeats", len(inputs.groups), n_repeats)
     bag = Bag(inputs.model.core, inputs.data)
     members = list(bag.members())
-    notes = [] if bag.check_rows(members) else ["X is taken on trust as the training rows."]
+    bag.check_rows(members)
     job = _MemberJob(
         inputs=inputs,
         bag=bag,
@@ -111,13 +122,16 @@ def measure_out_of_bag(
         algorithm=algorithm,
     )
     outcomes = _measure_members(job, [(member, draw_seed(rng)) for member in members])
+    notes = []
     if n_skipped := len(members) - len(outcomes):
         notes.append(f"{n_skipped} members were skipped, as their out-of-bag score is undefined.")
     alone = np.mean([outcome.share_alone for outcome in outcomes])
     if alone > _MOST_ALONE:
-        warn(
-            f"For some groups, {alone:.0%} of the rows are alone in their cell of the grid, so the "
-            "conditional values collapse towards 0. Grow smaller trees: raise min_samples_leaf."
+        raise ValueError(
+            f"conditional={conditional} leaves {alone:.0%} of the rows alone in their cell of the "
+            "trees' grid for some group, so its importance would collapse towards 0. Grow smaller "
+            "trees, with a larger min_samples_leaf, or use permutation_importance with "
+            "samplers.Conditional()."
         )
     return _pool(inputs, outcomes, notes)
 
@@ -290,8 +304,8 @@ def _pearson_p_value(first: Array, second: Array) -> float:
     if not dof:
         return 1.0
     cell = combine_codes([first, second], len(first))
-    margins = np.bincount(first)[first] * np.bincount(second)[second]
-    statistic = len(first) * (np.sum(np.bincount(cell)[cell] / margins) - 1)
+    expected = np.bincount(first)[first] * np.bincount(second)[second]
+    statistic = len(first) * (np.sum(np.bincount(cell)[cell] / expected) - 1)
     return float(stats.chi2.sf(statistic, dof))
 
 

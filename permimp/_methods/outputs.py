@@ -1,4 +1,4 @@
-"""What the methods share that describe the model's outputs, and need no y."""
+"""For the methods that need no y: which outputs of the model count, and jobs that follow them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,13 +7,13 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from permimp._algorithms import Algorithm, OutputRequest
-from permimp._data import Table
+from permimp._data import Table, factorize
 from permimp._engine.attempt import attempt
 from permimp._engine.loop import run_job
 from permimp._engine.planning import Job
-from permimp._engine.reporting import NOISE
-from permimp._models.model import Function, Model
-from permimp._models.wrappers import final_estimator, prediction_kind, tags_of
+from permimp._engine.reporting import NOISE, notes_of
+from permimp._models.model import RAW_SCORE, Function, Model
+from permimp._models.wrappers import final_estimator, tags_of
 from permimp._scoring.tallies.base import Tally, TallySpec
 from permimp._scoring.tallies.outputs import Watched
 from permimp._utils.arrays import Array
@@ -28,122 +28,20 @@ Outcome = TypeVar("Outcome")
 _MOST_PREDICTIONS = 10**9
 
 RESPONSE_METHODS = ("auto", "predict_proba", "decision_function", "predict")
-RAW_SCORE_FIRST = ("margin", "decision_function", "predict_proba", "predict")
+RAW_SCORE_FIRST = (RAW_SCORE, "decision_function", "predict_proba", "predict")
+
+_GIVE_LABELS = ("classifier", "clusterer", "outlier_detector")
+_MOST_GUESSED_CLASSES = 100
+_TAKEN_AS_LABELS = (
+    "The model gives a few different integers, which were taken as class labels. If they are "
+    "amounts, let it return floats."
+)
 
 _TITLES = {
     "predict_proba": "probability",
     "decision_function": "raw score",
-    "margin": "raw score",
+    RAW_SCORE: "raw score",
 }
-
-
-def observe(
-    model: Model,
-    table: Table,
-    method: str,
-    work: Callable[["Observation"], Outcome],
-    *,
-    n_predictions: float,
-    algorithm: str,
-) -> tuple["Observation", Outcome]:
-    """Do some work with the outputs of one method, in the fastest way that passes the checks.
-
-    The work ends with its own check, such as ``check_shuffled_outputs``. If that fails, it is
-    called again with a plainer way, so it must leave nothing behind.
-    """
-
-    def work_with(chosen: Algorithm) -> tuple[Observation, Outcome]:
-        observation = Observation(chosen, method)
-        return observation, work(observation)
-
-    request = OutputRequest(model, table, [method], n_predictions=n_predictions)
-    return attempt(request, algorithm, work_with)
-
-
-class Observation:
-    """An algorithm for one method of the model. ``outputs`` are its rows × outputs, as floats."""
-
-    def __init__(self, algorithm: Algorithm, method: str) -> None:
-        if algorithm.mismatch == "mixing":
-            raise ValueError(
-                "This model's output for a row depends on the other rows, so it cannot be "
-                "explained row by row. Use permutation_importance."
-            )
-        self.algorithm = algorithm
-        self.method = method
-        outputs = algorithm.unshuffled[method]
-        self.response = Response.of(algorithm.request.model, method, outputs)
-        self.outputs = outputs.reshape(len(outputs), -1).astype(float, copy=False)
-
-    def tally(
-        self,
-        tally: type[Tally],
-        groups: Sequence[Array],
-        draws: Draws,
-        workers: Workers,
-        *,
-        rows: Array | None = None,
-        weights: Array | None = None,
-        points: list[Array] | None = None,
-    ) -> Any:
-        """Run one job, and return its tally's outcome. ``Watched`` explains the last two."""
-        unshuffled = self.algorithm.unshuffled[self.method]
-        if rows is not None:
-            unshuffled = unshuffled[rows]
-        job = Job(
-            algorithm=self.algorithm,
-            tallies=[TallySpec(tally, Watched(self.method, unshuffled, weights, points))],
-            groups=groups,
-            draws=draws,
-            rows=rows,
-            sums_per_row=unshuffled[0].size if isinstance(draws, EveryDonor) else 1,
-            cure="Give grid_resolution a count, or pass a sample of the rows.",
-        )
-        return run_job(job, workers)[0]
-
-    def warn_of_doubts(self, values: Array) -> None:
-        """Warn if the model is random, or if some of the ``values`` found are not finite."""
-        if self.algorithm.mismatch == "noise":
-            warn(NOISE)
-        if not np.isfinite(values).all():
-            warn("The model gave outputs that are not finite, so some values are not either.")
-
-
-def for_every_row(donors: Array, n_rows: int) -> Draws:
-    """Return draws in whose repeat k every row takes from ``donors[k]``."""
-    column = donors.astype(np.int32)[:, None]
-    return Listed(np.broadcast_to(column, (1, len(donors), n_rows)))
-
-
-class GridDraws(Draws):
-    """In repeat k of a group, every row takes from ``donors[group, k]``."""
-
-    shared = False
-
-    def __init__(self, donors: Array, n_rows: int) -> None:
-        self.donors = donors
-        self.n_rows = n_rows
-        self.n_repeats = donors.shape[1]
-
-    def stream(self, group: int) -> Iterator[Array]:
-        return (np.full(self.n_rows, donor) for donor in self.donors[group])
-
-
-def under_one_bar(
-    tasks: Iterable[Task], n_tasks: int, workers: Workers
-) -> Iterator[tuple[Task, Workers]]:
-    """Yield each task with the workers for its job. A lone task's job shows the progress itself."""
-    if n_tasks <= 1:
-        return ((task, workers) for task in tasks)
-    return ((task, workers.quiet) for task in workers.track(tasks, n_tasks))
-
-
-def check_predictions(count: int, cure: str) -> None:
-    if count > _MOST_PREDICTIONS:
-        raise ValueError(
-            f"This would take {figure(count)} predictions, and the limit is "
-            f"{_MOST_PREDICTIONS:,}. {cure}"
-        )
 
 
 def find_method(model: Model, response_method: str, preferred: tuple[str, ...]) -> str:
@@ -153,32 +51,75 @@ def find_method(model: Model, response_method: str, preferred: tuple[str, ...]) 
         if method := model.method_for(response):
             return method
     kind = "function" if isinstance(model, Function) else type(model.core).__name__
-    wanted = " or ".join(response for response in responses if response != "margin")
+    wanted = " or ".join(response for response in responses if response != RAW_SCORE)
     raise ValueError(
         f"response_method={response_method!r} needs {wanted}, which this {kind} does not have. "
         "Choose another."
     )
 
 
-def log_link(model: Model) -> Callable[[Array], Array] | None:
-    """Return the log that turns ``predict`` back into the model's raw score, if there is one.
+def with_numbers(model: Model, method: str, table: Table) -> tuple[Model, str]:
+    """Return a model and a method whose outputs can be averaged: labels become indicators."""
+    tags = tags_of(model.core)
+    kind = tags and tags.estimator_type
+    if method not in ("predict", "__call__") or kind == "regressor":
+        return model, method
 
-    scikit-learn's regressors have no method that gives that score.
-    """
-    if isinstance(model, Function):
-        return None
-    last = final_estimator(model.core)
-    match prediction_kind(last):
-        case "sklearn.PoissonRegressor" | "sklearn.GammaRegressor":
-            return np.log
-        case "sklearn.TweedieRegressor":
-            is_log = last.link == "log" or (last.link == "auto" and last.power > 0)
-            return np.log if is_log else None
-        case "sklearn.HistGradientBoostingRegressor" | "sklearn.MLPRegressor":
-            return np.log if getattr(last, "loss", None) in ("poisson", "gamma") else None
-        case "sklearn.TransformedTargetRegressor":
-            return last.func if last.func in (np.log, np.log1p) else None
-    return None
+    classes = model.classes
+    is_guess = False
+    if classes is None:
+        outputs = OutputRequest(model, table, [method]).own_outputs()[method]
+        is_guess = kind not in _GIVE_LABELS and outputs.dtype.kind in "iu"
+        if _are_amounts(outputs) or (is_guess and not _look_like_labels(outputs)):
+            return model, method
+        classes = [_distinct(column) for column in outputs.reshape(len(outputs), -1).T]
+    elif not (method == "predict" and (kind or model.is_classifier)):
+        return model, method
+    by_target = classes if isinstance(classes, list) else [classes]
+    # Multi-label models give a column of 0 or 1 for each of their classes already.
+    if all(set(labels.tolist()) <= {0, 1} for labels in by_target) or _is_multilabel(model, table):
+        return model, method
+    return Model(_ClassIndicators(model, method, by_target, is_guess)), "predict"
+
+
+def _are_amounts(outputs: Array) -> bool:
+    return outputs.dtype.kind not in "biuUSO" or isinstance(outputs.flat[0], float)
+
+
+def _look_like_labels(integers: Array) -> bool:
+    """Tell class numbers from amounts, such as prices, which seldom come twice."""
+    return len(np.unique(integers)) <= min(_MOST_GUESSED_CLASSES, len(integers) / 2)
+
+
+def _distinct(labels: Array) -> Array:
+    """Return the labels in the order of a classifier's classes, or as text if they have none."""
+    try:
+        return np.unique(labels)
+    except TypeError:
+        distinct = labels[np.unique(factorize(labels), return_index=True)[1]]
+        return distinct[np.argsort(distinct.astype(str))]
+
+
+def _is_multilabel(model: Model, table: Table) -> bool:
+    if not isinstance(model.classes, np.ndarray):
+        return False
+    return model.call("predict", table.rows(np.arange(min(table.n_rows, 2))))[0].size > 1
+
+
+class _ClassIndicators:
+    """A model that gives labels, as one that gives 0 or 1 for each class that counts."""
+
+    def __init__(self, model: Model, method: str, classes: list[Array], is_guess: bool) -> None:
+        self.model = model
+        self.method = method
+        self.classes = classes  # of each target
+        self.is_guess = is_guess
+        self.columns, self.names = _columns_by_target(classes)
+
+    def predict(self, X: Any) -> Array:
+        labels = self.model.call(self.method, X).reshape(-1, len(self.classes))
+        indicators = [labels[:, [k]] == classes for k, classes in enumerate(self.classes)]
+        return np.hstack(indicators)[:, self.columns].astype(float)
 
 
 @dataclass(frozen=True)
@@ -191,10 +132,12 @@ class Response:
 
     @classmethod
     def of(cls, model: Model, method: str, outputs: Array) -> Self:
+        if isinstance(model.core, _ClassIndicators):
+            return cls("class indicator", slice(None), model.core.names)
         if outputs.dtype.kind not in "fiub":
             raise ValueError(
-                f"Only numbers can be averaged, but {method} gives labels such as "
-                f"{outputs.flat[0]!r}. Choose a response_method that gives numbers."
+                f"Only numbers and class labels can be explained, but {method} gives values such "
+                f"as {outputs.flat[0]!r}. Wrap the model in a function that gives numbers."
             )
         outputs = outputs.reshape(len(outputs), -1)
         width = outputs.shape[1]
@@ -247,7 +190,8 @@ def _columns_by_target(classes: list[Any]) -> tuple[list[int], list[str]]:
     for target, labels in enumerate(classes):
         for position in [1] if len(labels) == 2 else range(len(labels)):
             columns.append(start + position)
-            names.append(f"target {target}, class {labels[position]}")
+            of_target = f"target {target}, " if len(classes) > 1 else ""
+            names.append(f"{of_target}class {labels[position]}")
         start += len(labels)
     return columns, names
 
@@ -259,3 +203,107 @@ def _names(model: Model, method: str, width: int) -> list[str]:
         if len(model.classes) == 2 and width == 1:
             return [f"class {model.classes[1]}"]
     return [""] if width == 1 else [f"output {k}" for k in range(width)]
+
+
+class Observation:
+    """An algorithm for one method of the model. ``outputs`` are its rows × outputs, as floats."""
+
+    def __init__(self, algorithm: Algorithm, method: str) -> None:
+        if algorithm.mismatch == "mixing":
+            raise ValueError(
+                "This model's output for a row depends on the other rows, so it cannot be "
+                "explained row by row. Use permutation_importance."
+            )
+        self.algorithm = algorithm
+        self.method = method
+        outputs = algorithm.unshuffled[method]
+        self.response = Response.of(algorithm.request.model, method, outputs)
+        self.outputs = outputs.reshape(len(outputs), -1).astype(float, copy=False)
+
+    def tally(
+        self,
+        tally: type[Tally],
+        groups: Sequence[Array],
+        draws: Draws,
+        workers: Workers,
+        *,
+        rows: Array | None = None,
+        weights: Array | None = None,
+        points: list[Array] | None = None,
+    ) -> Any:
+        """Run one job, and return its tally's outcome. ``Watched`` explains the last two."""
+        unshuffled = self.algorithm.unshuffled[self.method]
+        if rows is not None:
+            unshuffled = unshuffled[rows]
+        job = Job(
+            algorithm=self.algorithm,
+            tallies=[TallySpec(tally, Watched(self.method, unshuffled, weights, points))],
+            groups=groups,
+            draws=draws,
+            rows=rows,
+            sums_per_row=unshuffled[0].size if isinstance(draws, EveryDonor) else 1,
+            cure="Give grid_resolution a count, or pass a sample of the rows.",
+        )
+        return run_job(job, workers)[0]
+
+    @property
+    def notes(self) -> list[str]:
+        model = self.algorithm.request.model.core
+        if not isinstance(model, _ClassIndicators):
+            return notes_of(self.algorithm)
+        # Why no algorithm reads the indicators is of no use to the caller.
+        notes = [note for note in notes_of(self.algorithm) if note == NOISE]
+        return [*notes, _TAKEN_AS_LABELS] if model.is_guess else notes
+
+    def warn_of_doubts(self, values: Array) -> None:
+        """Warn if the model is random, or if some of the ``values`` found are not finite."""
+        if self.algorithm.mismatch == "noise":
+            warn(NOISE)
+        if not np.isfinite(values).all():
+            warn("The model gave outputs that are not finite, so some values are not either.")
+
+
+def observe(
+    model: Model,
+    table: Table,
+    method: str,
+    work: Callable[[Observation], Outcome],
+    *,
+    n_predictions: float,
+    algorithm: str,
+) -> tuple[Observation, Outcome]:
+    """Do some work with the outputs of one method, in the fastest way that passes the checks.
+
+    The work ends with its own check, such as ``check_shuffled_outputs``. If that fails, it is
+    called again with a plainer way, so it must leave nothing behind.
+    """
+
+    def work_with(chosen: Algorithm) -> tuple[Observation, Outcome]:
+        observation = Observation(chosen, method)
+        return observation, work(observation)
+
+    request = OutputRequest(model, table, [method], n_predictions=n_predictions)
+    return attempt(request, algorithm, work_with)
+
+
+def for_every_row(donors: Array, n_rows: int) -> Draws:
+    """Return draws in whose repeat k every row takes from ``donors[k]``."""
+    column = donors.astype(np.int32)[:, None]
+    return Listed(np.broadcast_to(column, (1, len(donors), n_rows)))
+
+
+def under_one_bar(
+    tasks: Iterable[Task], n_tasks: int, workers: Workers
+) -> Iterator[tuple[Task, Workers]]:
+    """Yield each task with the workers for its job. A lone task's job shows the progress itself."""
+    if n_tasks <= 1:
+        return ((task, workers) for task in tasks)
+    return ((task, workers.quiet) for task in workers.track(tasks, n_tasks))
+
+
+def check_predictions(count: int, cure: str) -> None:
+    if count > _MOST_PREDICTIONS:
+        raise ValueError(
+            f"This would take {figure(count)} predictions, and the limit is "
+            f"{_MOST_PREDICTIONS:,}. {cure}"
+        )

@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from sklearn import get_config
+from sklearn.preprocessing import StandardScaler
 
 from permimp._data import Dataset, Groups, Table, as_table, resolve_groups, take_rows
 from permimp._engine.reporting import deliver, make_result
 from permimp._models.columns import column_options
 from permimp._models.pipelines.cut import PipelineCut, cut_pipeline
-from permimp._models.wrappers import final_estimator, flatten, unwrap
-from permimp._refitting.fitting import Trainer, check_refittable
+from permimp._models.rankers import qid_column, with_qid_as_labels
+from permimp._models.wrappers import final_estimator, flatten, prediction_kind, unwrap
+from permimp._refitting.fitting import Trainer, check_refittable, declines_weights
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, Meaning
 from permimp._utils.arrays import Array
@@ -50,13 +53,23 @@ def null_importance(
         It is cloned and fitted ``n_permutations + 1`` times, on all the rows.
     n_permutations : int, default=100
     importance : function, optional
-        From ``(fitted, X, y)`` to one value per column. By default ``feature_importances_`` or the
-        absolute ``coef_``. Values are summed over a group.
+        From ``(fitted, X, y)`` to one value per column. By default ``feature_importances_``, or the
+        absolute ``coef_`` times the column's standard deviation. Values are summed over a group.
 
     Returns
     -------
     ImportanceResult
         With the observed values as its one column, ``null_importances`` and ``p_values``.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> from permimp import null_importance
+    >>> X, y = load_diabetes(return_X_y=True, as_frame=True)
+    >>> result = null_importance(Ridge(), X[["age", "bmi", "s5"]], y, random_state=0)
+    >>> (result.p_values("holm") < 0.05).tolist()
+    [False, True, True]
     """
     check_refittable(estimator)
     check_count("n_permutations", n_permutations)
@@ -65,7 +78,7 @@ def null_importance(
     if y is None:
         raise ValueError("null_importance shuffles y, so y must not be None.")
     workers = Workers(n_jobs, verbose)
-    data = Dataset.check(X, y, sample_weight, feature_names)
+    data = _weighted_rows(estimator, Dataset.check(X, y, sample_weight, feature_names))
     groups = resolve_groups(feature_groups, data.table, data.names)
     rng = as_random_state(random_state)
     check_size("n_permutations", len(groups), n_permutations)
@@ -100,18 +113,17 @@ def _measure(
     """Fit once, and return the importance of each group."""
     data = trainer.data
     table = data.table
-    order = np.random.RandomState(seed).permutation(table.n_rows) if shuffle_y else data.positions
+    order = np.arange(table.n_rows)
+    if shuffle_y:
+        np.random.RandomState(seed).shuffle(order)
     y = take_rows(data.y, order)
     if hasattr(y, "iloc"):
         y.index = data.y.index  # so that nothing can put it back in order by aligning it with X
     fitted = replace(trainer, data=replace(data, y=y)).seeded(seed).fit()
     if importance is None:
         cut = _cut_at_last_step(fitted, table, _CURE)
-        values = _own_importances(cut.rest)
-        sources = cut.sources
-        if values is None:
-            kind = type(cut.rest).__name__
-            raise ValueError(f"{kind} has neither feature_importances_ nor coef_. {_CURE}")
+        inputs, sources = _inputs_of_model(cut, data)
+        values = _own_importances(cut.rest, inputs)
     else:
         values = importance(fitted, table.rows(), y)
         values = np.asarray(getattr(values, "importances_mean", values), dtype=float)
@@ -153,11 +165,22 @@ def corrected_impurity_importance(
     -------
     ImportanceResult
         With one column per refit. It has ``p_values(method="mirror")`` only.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.ensemble import RandomForestRegressor
+    >>> from permimp import corrected_impurity_importance
+    >>> X, y = load_diabetes(return_X_y=True, as_frame=True)
+    >>> forest = RandomForestRegressor(10, min_samples_leaf=5)
+    >>> result = corrected_impurity_importance(forest, X[["age", "bmi", "s5"]], y, random_state=0)
+    >>> (result.importances_mean > 0.1).tolist()
+    [False, True, True]
     """
     check_refittable(estimator)
     check_count("n_repeats", n_repeats)
     workers = Workers(n_jobs, verbose)
-    data = Dataset.check(X, y, sample_weight, feature_names)
+    data = _weighted_rows(estimator, Dataset.check(X, y, sample_weight, feature_names))
     groups = resolve_groups(feature_groups, data.table, data.names)
     rng = as_random_state(random_state)
     check_size("n_repeats", len(groups), n_repeats)
@@ -167,9 +190,10 @@ def corrected_impurity_importance(
     if last is not estimator:
         fitted = Trainer.of(estimator, data).seeded(draw_seed(rng)).fit()
         cut = _cut_at_last_step(fitted, data.table, "Use permutation_importance instead.")
-    measure = partial(_less_shadows, Trainer.of(cut.rest, replace(data, table=cut.table)))
+    inputs, sources = _inputs_of_model(cut, data)
+    measure = partial(_less_shadows, Trainer.of(cut.rest, inputs))
     refits = workers.map(measure, [draw_seed(rng) for _ in range(n_repeats)])
-    values = [_sum_by_group(v, cut.sources, groups, data.table.n_columns) for v in refits]
+    values = [_sum_by_group(v, sources, groups, data.table.n_columns) for v in refits]
     result = make_result(
         groups,
         np.column_stack(values),
@@ -220,17 +244,53 @@ def _cut_at_last_step(fitted: Any, table: Table, cure: str) -> PipelineCut:
     return replace(cut, rest=unwrap(cut.rest))
 
 
-def _own_importances(model: Any) -> Array | None:
-    """Return ``feature_importances_``, or the absolute ``coef_`` summed over classes."""
+def _inputs_of_model(cut: PipelineCut, data: Dataset) -> tuple[Dataset, Array]:
+    """Return the features of the last step, and the column of X that each comes from."""
+    inputs = replace(data, table=cut.table)
+    qid = qid_column(cut.rest, inputs)
+    if qid is None:
+        return inputs, cut.sources
+    features = np.delete(np.arange(cut.table.n_columns), qid)
+    table = as_table(cut.table.select(features))
+    return replace(with_qid_as_labels(cut.rest, inputs), table=table), cut.sources[features]
+
+
+def _own_importances(model: Any, inputs: Dataset) -> Array:
+    """Return ``feature_importances_``, or what ``coef_`` makes of each column's spread."""
+    coef = _coefficients(model)
+    if coef is not None and coef.shape[-1] == inputs.table.n_columns:
+        scaler = StandardScaler(with_mean=False)
+        scaler.fit(inputs.table.numeric(), sample_weight=inputs.weights)
+        return np.abs(np.atleast_2d(coef)).sum(axis=0) * np.sqrt(scaler.var_.clip(0))
     importances = getattr(model, "feature_importances_", None)
-    if importances is not None:
-        return np.asarray(importances, dtype=float)
+    if importances is None:
+        raise ValueError(
+            f"{type(model).__name__} has neither feature_importances_ nor a coef_ for each "
+            f"column. {_CURE}"
+        )
+    return np.asarray(importances, dtype=float)
+
+
+def _coefficients(model: Any) -> Array | None:
+    """Return the coefficients that the model predicts with. The last axis is the columns."""
     coef = getattr(model, "coef_", None)
     if coef is None:
         return None
-    if sparse.issparse(coef):
-        coef = coef.toarray()
-    return np.abs(np.atleast_2d(coef)).sum(axis=0)
+    match prediction_kind(model):
+        case "sksurv.CoxnetSurvivalAnalysis":  # it has a column for each penalty
+            return coef[:, -1]
+        case "sksurv.ComponentwiseGradientBoostingSurvivalAnalysis":  # the first is the intercept
+            return coef[1:]
+    return np.atleast_1d(coef.toarray() if sparse.issparse(coef) else coef)
+
+
+def _weighted_rows(estimator: Any, data: Dataset) -> Dataset:
+    """Leave out the rows of weight 0, or a shuffle would bring their values back."""
+    if data.weights is None:
+        return data
+    if get_config()["enable_metadata_routing"] and declines_weights(final_estimator(estimator)):
+        return replace(data, weights=None)
+    return data if data.weights.all() else data.take(np.flatnonzero(data.weights))
 
 
 def _sum_by_group(values: Array, sources: Array, groups: Groups, n_columns: int) -> Array:

@@ -1,5 +1,6 @@
 """Partial dependence: how the mean output varies with a group, as a curve or a surface."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,16 +10,16 @@ import numpy as np
 from permimp._data import Dataset, Groups, Table, as_table, resolve_groups
 from permimp._data.column_values import ColumnValues, is_flat
 from permimp._engine.attempt import check_shuffled_outputs
-from permimp._engine.reporting import deliver, make_result, notes_of
+from permimp._engine.reporting import deliver, make_result
 from permimp._methods.outputs import (
     RESPONSE_METHODS,
-    GridDraws,
     Observation,
     check_predictions,
     find_method,
     for_every_row,
     observe,
     under_one_bar,
+    with_numbers,
 )
 from permimp._models.model import as_model
 from permimp._results.importance import ImportanceResult
@@ -28,7 +29,7 @@ from permimp._utils.arrays import Array, slices
 from permimp._utils.checks import check_choice, check_count, check_size
 from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.workers import Workers
-from permimp.samplers._draws import EveryDonor
+from permimp.samplers._draws import Draws, EveryDonor
 
 _FOR_CLASSIFIERS = ("predict_proba", "decision_function", "predict")
 _FOR_OTHERS = ("predict", "decision_function")
@@ -64,7 +65,8 @@ def partial_dependence_importance(
     Parameters
     ----------
     response_method : {"auto", "predict_proba", "decision_function", "predict"}
-        ``"auto"`` takes the first of these that a classifier has, and else ``predict``.
+        ``"auto"`` takes the first of these that a classifier has, and else ``predict``. Labels
+        become an indicator for each class.
     grid_resolution : int, optional
         Use only this many quantiles of each number, or of the commonest levels. The importance is
         then an estimate. By default every distinct value is used.
@@ -77,6 +79,17 @@ def partial_dependence_importance(
         With one column, in the units of the response. ``curves`` has the partial dependence of
         each group of one column, and ``surfaces`` that of each group of two. Draw them with
         ``plot(kind="curves")`` and ``plot(kind="surface")``.
+
+    Examples
+    --------
+    >>> from permimp import partial_dependence_importance
+    >>> def price(X):
+    ...     return 3.0 * X[:, 0] + X[:, 1]
+    >>> result = partial_dependence_importance(price, [[0, 0], [0, 2], [2, 0], [2, 2]])
+    >>> result.importances_mean
+    array([3., 1.])
+    >>> result.curves["x0"]
+    (array([0, 2]), array([1., 7.]))
     """
     check_choice("response_method", response_method, RESPONSE_METHODS)
     check_count("grid_resolution", grid_resolution, 2, also=[None])
@@ -86,7 +99,7 @@ def partial_dependence_importance(
     groups = resolve_groups(feature_groups, table, data.names)
     model = as_model(estimator, table)
     preferred = _FOR_CLASSIFIERS if model.is_classifier else _FOR_OTHERS
-    method = find_method(model, response_method, preferred)
+    model, method = with_numbers(model, find_method(model, response_method, preferred), table)
 
     weights = np.ones(table.n_rows) if data.weights is None else data.weights
     weights = weights / weights.sum()
@@ -126,15 +139,13 @@ def partial_dependence_importance(
             curves[name] = grid.values, means[: len(grid.values)]
             details[name] = grid.details_with(means)
 
-    notes = [] if exact else [f"The values are estimates, from grid_resolution={grid_resolution}."]
-    notes += dict.fromkeys(notes_of(observation.algorithm) + surface_notes)
     result = make_result(
         groups,
         np.array([[curve.std[response.columns].mean()] for curve in found]),
         baseline=np.nan,
         scoring=method,
         algorithm=observation.algorithm.name,
-        notes=notes,
+        notes=list(dict.fromkeys(observation.notes + surface_notes)),
         rows=data.positions,
         curves=curves,
         surfaces=surfaces,
@@ -227,11 +238,11 @@ def _column_grid(column: ColumnValues, weights: Array, size: int | None) -> _Gri
 def _between_points(numbers: Array, shares: Array, ranks: Array) -> tuple[Array, Array, Array]:
     """Return ``_Grid.between`` for the points at these ranks."""
     places = np.interp(numbers, numbers[ranks], np.arange(len(ranks)))
-    gaps = np.minimum(places.astype(int), len(ranks) - 2)
-    along = places - gaps
-    totals = np.bincount(gaps, shares)
-    means = np.bincount(gaps, shares * along) / totals
-    variances = np.bincount(gaps, shares * (along - means[gaps]) ** 2) / totals
+    intervals = np.minimum(places.astype(int), len(ranks) - 2)
+    along = places - intervals
+    totals = np.bincount(intervals, shares)
+    means = np.bincount(intervals, shares * along) / totals
+    variances = np.bincount(intervals, shares * (along - means[intervals]) ** 2) / totals
     return totals, means, variances
 
 
@@ -257,6 +268,20 @@ def _exact_curves(
     )
 
 
+class _GridDraws(Draws):
+    """In repeat k of a group, every row takes from ``donors[group, k]``."""
+
+    shared = False
+
+    def __init__(self, donors: Array, n_rows: int) -> None:
+        self.donors = donors
+        self.n_rows = n_rows
+        self.n_repeats = donors.shape[1]
+
+    def stream(self, group: int) -> Iterator[Array]:
+        return (np.full(self.n_rows, donor) for donor in self.donors[group])
+
+
 def _curves_on_grids(
     observation: Observation, groups: Groups, grids: list[_Grid], weights: Array, workers: Workers
 ) -> list[Curve]:
@@ -268,7 +293,7 @@ def _curves_on_grids(
 
     curves = {}
     for members, inner in under_one_bar(by_size.values(), len(by_size), workers):
-        draws = GridDraws(np.array([grids[group].donors for group in members]), len(weights))
+        draws = _GridDraws(np.array([grids[group].donors for group in members]), len(weights))
         sets = [columns[group] for group in members]
         found = observation.tally(MeanOverRows, sets, draws, inner, weights=weights)
         for group, changes in zip(members, found, strict=True):
@@ -317,7 +342,7 @@ def _find_surfaces(
             n_predictions=n_predictions,
             algorithm=algorithm,
         )
-        notes.extend(extended.algorithm.notes)
+        notes.extend(extended.notes)
         return means
 
     surfaces = {}

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from permimp._data import Dataset, as_array, find_named_column, label_codes
+from permimp._data import Dataset, Table, as_array, find_named_column, label_codes
 from permimp._data.dataset import split_by_label
 from permimp._engine.errors import LEAST_ROWS
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
@@ -92,10 +92,11 @@ def segment_importance(
     data = Dataset.check(X, y, sample_weight, feature_names, groups=groups)
     workers = Workers(n_jobs, verbose)
     if np.isscalar(labels):
-        labels = data.table.column(find_named_column(labels, data, "labels"))
+        labels = _labels_in(data.table, find_named_column(labels, data, "labels"))
     segments = split_by_label(labels, data.n_given)
     seed = draw_seed(random_state)
     inputs = CheckedInputs.of(estimator, data, scoring, feature_groups, workers.quiet)
+    data = inputs.data
     # Check the call on all rows first. Its faults are errors, not reasons to leave segments out.
     options.check(inputs.scorers, len(inputs.groups), count_samples(max_samples, data.n_given))
     Scoring(inputs.scorers, inputs.model, data).bind_unshuffled()
@@ -116,6 +117,12 @@ def segment_importance(
     if left_out:
         warn(f"Some segments were left out. {reasons}")
     return results
+
+
+def _labels_in(table: Table, j: int) -> Any:
+    """A frame's integers come as floats if one is missing, so numbers are left in the frame."""
+    values = table.column(j)
+    return table.select(np.array([j])) if values.dtype.kind == "f" else values
 
 
 def _measure_segment(segment: CheckedInputs, options: ShuffleOptions, seed: int) -> Any:

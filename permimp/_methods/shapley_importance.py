@@ -51,6 +51,17 @@ def shapley_importance(
     ImportanceResult
         With one column per shuffle, which sums to the drop from shuffling all the groups. For
         several metrics, a dict of them.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from permimp import shapley_importance
+    >>> X = np.random.RandomState(0).randn(2000, 3)
+    >>> def price(X):
+    ...     return 2 * X[:, 0] + X[:, 1]
+    >>> result = shapley_importance(price, X, price(X), scoring="r2", random_state=0)
+    >>> result.importances_mean.round(1)
+    array([1.6, 0.4, 0. ])
     """
     check_count("n_orders", n_orders)
     data = Dataset.check(X, y, sample_weight, feature_names)

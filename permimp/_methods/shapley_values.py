@@ -59,10 +59,12 @@ def shapley_values(
     X : array, data frame, sparse matrix or list
         The rows to explain.
     background : like X, optional
-        The rows to compare with, which are all used. By default 100 rows of X.
+        The rows to compare with, which are all used. By default 100 rows of X, which must then
+        have at least 50.
     response_method : {"auto", "decision_function", "predict_proba", "predict"}
-        ``"auto"`` takes the raw score (``decision_function`` or a booster's margin), else the
-        probabilities, else ``predict``. Two classes give one output, that of the second.
+        ``"auto"`` takes the raw score (``decision_function``, or a booster's sum of trees), else
+        the probabilities, else ``predict``. Labels become an indicator for each class. Two classes
+        give one output, that of the second.
     feature_groups : list, dict or function, optional
         They must not overlap. Columns in no group keep the row's values.
     coalitions : list of lists of str, optional
@@ -81,7 +83,7 @@ def shapley_values(
     --------
     >>> from permimp import shapley_values
     >>> def price(X):
-    ...     return 3 * X[:, 0] + X[:, 1] * X[:, 2]
+    ...     return 3.0 * X[:, 0] + X[:, 1] * X[:, 2]
     >>> shapley_values(price, [[1, 2, 2]], background=[[0, 0, 0]]).values
     array([[3., 2., 2.]])
     """
@@ -105,25 +107,25 @@ def shapley_values(
     n_predictions = n_sets * len(explained.rows) * len(explained.background)
     state = rng.get_state()
 
-    def explain(observation: Observation) -> tuple[Array, list[str]]:
+    def explain(observation: Observation) -> tuple[Array, bool]:
+        """Return the values, and whether they are exact."""
         exact = observation.algorithm.exact_shapley(explained.method, explained.columns, coalitions)
         if exact is not None:
-            return _from_structure(explained, observation, exact, workers), []
+            return _from_structure(explained, observation, exact, workers), True
         cure = "Explain fewer rows, or lower n_orders or the background's size."
         check_predictions(n_predictions, cure)
         if enumerated:
-            return _along_orders(explained, observation, _all_orders(coalitions), workers), []
+            return _along_orders(explained, observation, _all_orders(coalitions), workers), True
         rng.set_state(state)  # a second attempt samples the same orders
         orders = _sampled_orders(coalitions, n_orders, rng)
-        note = f"The values are estimates from {n_orders} sampled orders."
-        return _along_orders(explained, observation, orders, workers), [note]
+        return _along_orders(explained, observation, orders, workers), False
 
-    def explain_and_check(observation: Observation) -> tuple[Array, list[str]]:
-        values, notes = explain(observation)
+    def explain_and_check(observation: Observation) -> tuple[Array, bool]:
+        values, is_exact = explain(observation)
         _check_values(explained, observation, values)
-        return values, notes
+        return values, is_exact
 
-    observation, (values, notes) = explained.observe(
+    observation, (values, is_exact) = explained.observe(
         explained.table,
         explain_and_check,
         # Trees give exact values in place of sampled ones, which is worth the compiler for any job.
@@ -132,7 +134,8 @@ def shapley_values(
     )
     base_values = observation.outputs[explained.rows] - values.sum(axis=1)
     quantity = "Shapley value" if len(coalitions) == n_groups else "Owen value"
-    return explained.result(observation, values, base_values, quantity=quantity, notes=notes)
+    quantity = quantity if is_exact else f"estimated {quantity}"
+    return explained.result(observation, values, base_values, quantity=quantity)
 
 
 def _check_coalitions(coalitions: Any, names: list[str]) -> list[list[int]]:
@@ -289,9 +292,9 @@ def _mean_changes(
 
 
 def _check_values(explained: ExplainedRows, observation: Observation, values: Array) -> None:
-    """Let the model have the last word, on the sum of the values and on the largest group.
+    """Check the sum of the values, and a shuffle of the largest group, against the model.
 
-    The set-up has compared ``outputs`` with the model's own already.
+    ``observe`` has compared the unshuffled outputs with the model's own already.
     """
     if observation.algorithm.calls_the_model:
         return

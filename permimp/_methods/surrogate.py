@@ -28,8 +28,8 @@ _MOST_IN_FIRST_BATCH = 5000
 _GUESSED_OUTPUTS = 16  # of a model without classes
 _MOST_ROWS_AT_ONCE = 64
 
-_KERNEL_WIDTH = 0.75
-_PENALTY = 1.0
+_KERNEL_WIDTH = 0.75  # times the root of the number of groups, as in LIME
+_PENALTY = 1.0  # of the ridge regressions
 
 
 def local_surrogate(
@@ -65,6 +65,16 @@ def local_surrogate(
     Attribution
         With ``fidelity``, the weighted R² of each row's model, and ``fidelity_by_output``. Where
         it is low, the values say little about the model.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from permimp import local_surrogate
+    >>> X = np.random.RandomState(0).randint(2, size=(200, 2))
+    >>> def price(X):
+    ...     return 3.0 * X[:, 0] - X[:, 1]
+    >>> local_surrogate(price, [[1, 1]], background=X, random_state=0).values.round(1)
+    array([[ 3., -1.]])
     """
     check_count("n_samples", n_samples, 2)
     workers = Workers(n_jobs, verbose)
@@ -103,7 +113,6 @@ def local_surrogate(
         slopes,
         observation.outputs[explained.rows] + intercepts,
         quantity="local coefficient",
-        notes=[],
         fidelity=_r2(missed[:, counted].sum(axis=1), spread[:, counted].sum(axis=1)),
         fidelity_by_output=observation.response.pick(_r2(missed, spread)),
         _bin_edges=[_shown_edges(explained.table, group, edges) for group in explained.columns],
@@ -166,13 +175,6 @@ def _bin_codes(table: Table, columns: Array, edges: dict[int, Array | None]) -> 
     return combine_codes(by_column, table.n_rows).astype(np.int32)
 
 
-# The weighted ridge regressions of ``local_surrogate``, from running sums over the samples.
-#
-# For one explained row, an input is 1 where a sample's group is unlike the row's, and a target is
-# the sample's output less the row's. So the row itself is a sample of zeros with weight 1, and a
-# group or an output that never varies gets a slope of exactly 0.
-
-
 class _Samples(NamedTuple):
     """Which values the samples have. Equal codes of a group mean values that count as alike."""
 
@@ -191,7 +193,14 @@ class _Fit(NamedTuple):
 
 
 class _LocalRidges:
-    """Call ``add`` until each row has seen every sample, and then ``solve_all``."""
+    """A weighted ridge regression for each row, from running sums over the samples.
+
+    An input is 1 where a sample's group is unlike the row's, and a target is the sample's output
+    less the row's. So the row itself is a sample of zeros with weight 1, and a group or an output
+    that never varies gets a slope of exactly 0.
+
+    Call ``add`` until each row has seen every sample, and then ``solve_all``.
+    """
 
     def __init__(self, samples: _Samples, n_outputs: int) -> None:
         self._samples = samples

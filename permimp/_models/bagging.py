@@ -128,8 +128,8 @@ class Bag:
         pick = FunctionTransformer(partial(_member_input, self.ensemble, member.features))
         return chain([*self.mixing, pick, member.estimator]), table, self.cut.sources
 
-    def check_rows(self, members: list[Member]) -> bool:
-        """Refuse rows that are not the training rows, and tell whether that could be told."""
+    def check_rows(self, members: list[Member]) -> None:
+        """Refuse rows that are not the training rows. Only trees show more than their number."""
         # With a warm start, each call of ``fit`` may have had other rows.
         in_several_fits = getattr(self.ensemble, "warm_start", False)
         checked = members if in_several_fits else [members[0], members[-1]]
@@ -140,7 +140,6 @@ class Bag:
                 + (", in every fit since the warm_start" if in_several_fits else "")
                 + ". For other rows, use permutation_importance."
             )
-        return hasattr(members[0].estimator, "tree_")
 
     def _suits(self, member: Member) -> bool:
         """A tree remembers how many of its rows are in each leaf."""

@@ -25,6 +25,8 @@ from permimp._models.wrappers import (
 from permimp._utils.arrays import Array
 from permimp._utils.errors import listing
 
+RAW_SCORE = "raw_score"  # stands for a method that gives a booster's sum of trees
+
 _BOOSTERS = {"lightgbm.Booster", "xgboost.Booster", "catboost.CatBoost"}
 
 _LEAST_ROWS = 20  # to tell from the probabilities how the labels are counted
@@ -86,8 +88,8 @@ class Model:
             self.classes = infer_classes(as_array(self._y), scores, self.earlier_labels)
 
     def method_for(self, response: str) -> str | None:
-        if response == "margin":
-            return response if has_margin(final_estimator(self.core)) else None
+        if response == RAW_SCORE:
+            return response if _is_booster(final_estimator(self.core)) else None
         works = hasattr(self.core, response) and response not in self._failing
         return response if works else None
 
@@ -117,8 +119,8 @@ class Model:
         return outputs
 
     def _bound(self, method: str) -> Callable[..., Any]:
-        if method == "margin":
-            return self._margin
+        if method == RAW_SCORE:
+            return self._raw_score
         if kind_of(self.core) == "xgboost.Booster":
             return self._call_xgboost
         return getattr(self._called, method)
@@ -127,14 +129,14 @@ class Model:
         matrix = sys.modules["xgboost"].DMatrix(X, enable_categorical=True)
         return self.core.predict(matrix, **options)
 
-    def _margin(self, X: Any) -> Any:
+    def _raw_score(self, X: Any) -> Any:
         """Return a booster's sum of trees, before any link."""
         *steps, last = flatten(self.core)
         for step in steps:
             X = step.transform(X)
         if last is not self.core:
-            return Model(last)._margin(X)
-        return margin(last, self._bound("predict"), X)
+            return Model(last)._raw_score(X)
+        return _booster_raw_score(last, self._bound("predict"), X)
 
 
 class Function(Model):
@@ -148,7 +150,7 @@ class Function(Model):
         self.is_classifier = False
 
     def method_for(self, response: str) -> str | None:
-        if response == "margin" and self.given is self.core:  # a native booster
+        if response == RAW_SCORE and self.given is self.core:  # a native booster
             return super().method_for(response)
         return self.method if response in ("predict", "predict_proba", "labels") else None
 
@@ -173,7 +175,7 @@ def _owner_and_method(given: Any) -> tuple[Any, str]:
             return owner, name
         if kind_of(owner) == "lightgbm.Booster":
             return owner, name
-    return given, "__call__" if callable(given) else "predict"
+    return given, "predict" if hasattr(given, "predict") else "__call__"
 
 
 def as_model(estimator: Any, table: Table, y: Any = None) -> Model:
@@ -184,7 +186,7 @@ def as_model(estimator: Any, table: Table, y: Any = None) -> Model:
             "estimator must be a fitted model, or a function from X to predictions; "
             f"got {estimator!r}."
         )
-    if is_estimator and kind_of(estimator) not in _BOOSTERS:
+    if is_estimator and not _is_like_a_function(estimator):
         model = Model(estimator, y)
         model.find_failing_methods(table)
     else:
@@ -193,6 +195,13 @@ def as_model(estimator: Any, table: Table, y: Any = None) -> Model:
     _check_fitted(model, table)
     check_columns(model.core, table, partial(model.call, model.any_method()))
     return model
+
+
+def _is_like_a_function(model: Any) -> bool:
+    """Tell whether only the values can show what ``predict`` gives, as in statsmodels."""
+    outputs = [method for method in RESPONSES if hasattr(model, method)]
+    says_nothing = tags_of(model) is None and classes_of(model) is None
+    return kind_of(model) in _BOOSTERS or (outputs == ["predict"] and says_nothing)
 
 
 def _check_fitted(model: Model, table: Table) -> None:
@@ -265,11 +274,11 @@ def _fit_another_column(labels: Array, scores: Array) -> bool:
     return max(fit.values()) > fit[0]
 
 
-def has_margin(model: Any) -> bool:
+def _is_booster(model: Any) -> bool:
     return _library(model) in _OPTIONS
 
 
-def margin(model: Any, predict: Callable[..., Any], X: Any) -> Any:
+def _booster_raw_score(model: Any, predict: Callable[..., Any], X: Any) -> Any:
     """Ask a booster for its raw score, through its own ``predict``."""
     library = _library(model)
     scores = predict(X, **_OPTIONS[library])

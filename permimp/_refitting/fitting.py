@@ -11,7 +11,7 @@ from sklearn.utils.metadata_routing import MetadataRequest, get_routing_for_obje
 
 from permimp._data import Dataset, as_array, as_table, take_rows
 from permimp._models.model import Model, check_not_pairwise
-from permimp._models.rankers import queries_of, ranker_params
+from permimp._models.rankers import queries_of, query_parameter, ranker_params
 from permimp._models.wrappers import (
     is_frozen,
     is_pipeline,
@@ -107,13 +107,7 @@ def scorers_before_fit(estimator: Any, scoring: Any, data: Dataset) -> list[Scor
 
 
 def warn_about_offsets(params: dict[str, Any]) -> None:
-    for name, value in params.items():
-        if name.rpartition("__")[2] in _OFFSETS and value is not None:
-            warn(
-                f"The offset {name} reaches fit but not predict, so the held-out scores and the "
-                "importances are wrong. For counts, fit the rate instead: divide y by the "
-                "exposure, and pass the exposure as sample_weight."
-            )
+    """``Trainer`` refuses offsets."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +119,18 @@ class Trainer:
     params: dict[str, Any]
     routed: bool = False  # the parameters are meant for metadata routing
 
+    def __post_init__(self) -> None:
+        """Refuse an offset, unless metadata routing hands it to the scorer too."""
+        for name, value in self.params.items():
+            is_offset = name.rpartition("__")[2] in _OFFSETS and np.ndim(value) > 0
+            if is_offset and name not in self.data.params:
+                raise ValueError(
+                    f"The offset {name} would reach fit but not predict, so the held-out scores "
+                    "and the importances would be wrong. For counts, fit the rate: divide y by "
+                    "the exposure, and pass the exposure as sample_weight. Under squared error, "
+                    "subtract the offset from y."
+                )
+
     @classmethod
     def of(cls, estimator: Any, data: Dataset, params: dict[str, Any] | None = None) -> Self:
         """Send the weights to the last step, and the rows' labels to a search that needs them.
@@ -133,7 +139,6 @@ class Trainer:
         said anything, they go where they would without routing.
         """
         params = params or {}
-        warn_about_offsets(params)
         routing = get_config()["enable_metadata_routing"]
         last, last_prefix = list(layers(estimator))[-1]
 
@@ -173,14 +178,15 @@ class Trainer:
             rows = np.arange(data.table.n_rows)
 
         queries = queries_of(self.estimator, data, self.params)
-        if queries is None:
-            params = data.cut(self.params, rows)
-        else:
+        if queries is not None:
             order = np.argsort(queries[rows], kind="stable")
             rows = rows[order]
             routed = routed and bool(self.params)  # a Pipeline cannot route to CatBoost
             X = None if X is None else as_table(X).rows(order)
-            params = ranker_params(model, data, queries[rows], data.cut(self.params, rows), routed)
+        if query_parameter(model):
+            params = ranker_params(model, data, self.params, rows, routed)
+        else:
+            params = data.cut(self.params, rows)
 
         if X is None:
             X = data.table.rows(rows)

@@ -42,7 +42,7 @@ class Attribution:
     algorithm : str
         What ran, such as ``"trees"``.
     notes : list of str
-        The background, whether the values are sampled, and why anything faster was declined.
+        Anything unusual that was done, such as declining a faster algorithm.
     fidelity : ndarray of shape (n_rows,) or None
         From ``local_surrogate``, the weighted R² of each row's linear model, over all outputs.
     fidelity_by_output : ndarray of shape (n_rows,) or (n_rows, n_outputs), or None

@@ -25,7 +25,6 @@ from permimp._utils.checks import check_choice, check_share
 from permimp._utils.errors import listing
 
 _KEYS = ("importances_mean", "importances_std", "importances")
-_FAMILIES = ("normal", "lognormal", "gamma")
 
 
 @dataclass(eq=False, repr=False)
@@ -166,27 +165,29 @@ class ImportanceResult(Displayed):
         correction : {None, "bh", "holm"}
             For testing many groups: Benjamini-Hochberg bounds the share of false discoveries, and
             Holm the chance of any.
-        method : {None, "mirror", "normal", "lognormal", "gamma"}
+        method : {None, "mirror"}
             By default a t-test, or for ``null_importance`` a count. ``"mirror"`` takes the null
-            distribution from the negative importances, and needs very many columns. The others
-            fit that distribution to ``null_importances``.
+            distribution from the negative importances, and needs very many columns.
         """
         check_choice("correction", correction, (None, "bh", "holm"))
         means = self.importances_mean
         if self.null_importances is not None:
-            check_choice("method", method, (None, *_FAMILIES))
-            p_values = null_p_values(means, self.null_importances, method)
-        else:
-            check_choice("method", method, (None, "mirror"))
-            if method is None:
-                p_values = t_p_values(means, *self._error_and_dof("p-values"))
-            elif self._errors.takes_mirror:
-                p_values = mirror_p_values(means)
-            else:
+            if method is not None:
                 raise ValueError(
-                    'method="mirror" is for permutation and corrected impurity importance. '
-                    + self._errors.missing_because
+                    f"The p-values of null_importance are counted, so drop method={method!r}. "
+                    'For many columns, use p_values("bh") or p_values("holm").'
                 )
+            return null_p_values(means, self.null_importances, correction)
+        check_choice("method", method, (None, "mirror"))
+        if method is None:
+            p_values = t_p_values(means, *self._error_and_dof("p-values"))
+        elif self._errors.takes_mirror:
+            p_values = mirror_p_values(means)
+        else:
+            raise ValueError(
+                'method="mirror" is for permutation and corrected impurity importance. '
+                + self._errors.missing_because
+            )
         return correct(p_values, correction)
 
     def difference(self, a: str, b: str) -> "ImportanceResult":

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.metrics import get_scorer, get_scorer_names, make_scorer
+from sklearn.utils.metadata_routing import MetadataRequest
 
 from permimp._data import Dataset
 from permimp._models.model import Model
+from permimp._models.rankers import query_parameter
 from permimp._models.wrappers import kind_of
 from permimp._scoring.metrics import MetricFacts, facts_of
 from permimp._scoring.metrics.queries import mean_ndcg
@@ -114,7 +116,12 @@ class Scorer:
 
     @property
     def title(self) -> str:
-        """The plain name of the metric, unless an option makes it another one."""
+        """What the metric is called in a sentence. A loss loses the prefix of its scorer."""
+        return self._plain_name or (self.name.removeprefix("neg_") if self.is_loss else "")
+
+    @property
+    def _plain_name(self) -> str:
+        """The name in the table, unless an option makes it another metric."""
         facts = self.upright_facts
         if facts is None or self.recipe is None:
             return ""
@@ -156,6 +163,16 @@ def _named(scoring: str) -> Callable[..., Any]:
             '"ndcg@k" for a k of 1 or more.'
         )
     return get_scorer(scoring)
+
+
+def routing_of_ndcg(estimator: Any, scoring: Any) -> MetadataRequest | None:
+    """Ask for the weights if the metric is our NDCG, since a name cannot make that request."""
+    by_default = scoring in (None, "auto") and query_parameter(estimator) is not None
+    if not (by_default or (isinstance(scoring, str) and _NDCG.fullmatch(scoring))):
+        return None
+    request = MetadataRequest(owner="ndcg")
+    request.score.add_request(param="sample_weight", alias=True)
+    return request
 
 
 def as_scorer(scoring: Any, name: str | None = None) -> Scorer:

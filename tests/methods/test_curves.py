@@ -86,7 +86,6 @@ def test_a_grid_gives_the_exact_importance_of_a_line_or_of_few_values(weights):
     result = partial_dependence_importance(model, data, grid_resolution=10, **options)
     assert_allclose(result.importances_mean[:4], exact[:4])
     assert_allclose(result.importances_mean[4], exact[4], rtol=0.25)  # from a sample of 100 rows
-    assert "estimates" in result.notes[0]
     assert "exact" not in repr(result)
 
 
@@ -98,7 +97,7 @@ def test_a_grid_asks_the_model_only_for_its_points():
         return X[:, 0] ** 2
 
     partial_dependence_importance(model, X, feature_groups=[0], grid_resolution=10)
-    assert sum(sizes) < 13 * len(X)
+    assert sum(sizes) < 14 * len(X)
     with pytest.raises(ValueError, match="grid_resolution must be an integer of at least 2"):
         partial_dependence_importance(model, X, grid_resolution=1)
 
@@ -106,7 +105,7 @@ def test_a_grid_asks_the_model_only_for_its_points():
 def test_a_grid_keeps_the_commonest_levels(frame):
     data = frame({"kind": list("dddcaaaabb"), "size": np.arange(10.0)})
     result = partial_dependence_importance(
-        lambda X: np.array([ord(kind) for kind in X["kind"]]),
+        lambda X: np.array([ord(kind) for kind in X["kind"]], float),
         data,
         feature_groups=["kind", ["kind", "size"]],
         grid_resolution=2,

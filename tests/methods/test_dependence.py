@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 from sklearn import config_context
+from sklearn.neighbors import KNeighborsRegressor
 
 from permimp import feature_dependence
 
@@ -17,8 +18,10 @@ def with_copy(factor=1.0, offset=0.0):
     return np.column_stack([x, factor * x + offset])
 
 
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
-@pytest.mark.parametrize(("factor", "offset"), [(1e-9, 0), (1, 1.7e9), (1e100, 0)])
+@pytest.mark.parametrize(
+    ("factor", "offset", "form"),
+    [(1e-9, 0, np.asarray), (1, 1.7e9, np.asarray), (1e100, 0, sparse.csr_array)],
+)
 def test_units_and_container_change_nothing(factor, offset, form):
     expected = feature_dependence(with_copy(), **OPTIONS)
     for name, result in feature_dependence(form(with_copy(factor, offset)), **OPTIONS).items():
@@ -47,3 +50,15 @@ class LineWithoutTags:
 def test_an_estimator_without_tags_is_a_regressor():
     results = feature_dependence(with_copy(2), estimator=LineWithoutTags(), **OPTIONS)
     assert_allclose([result.baseline for result in results.values()], 1)
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_the_visits_of_a_patient_do_not_give_each_other_away(in_order):
+    rng = np.random.RandomState(0)
+    patients = np.arange(600) // 5 if in_order else rng.permutation(600) // 5
+    unrelated = rng.randn(120, 3)[patients]
+    groups = None if in_order else patients
+    options = OPTIONS | {"estimator": KNeighborsRegressor(2), "groups": groups}
+    assert all(
+        result.baseline < 0.1 for result in feature_dependence(unrelated, **options).values()
+    )

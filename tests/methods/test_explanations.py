@@ -53,7 +53,7 @@ def by_definition(predict, row, background, groups, coalitions=()):
     ("model", "algorithm", "expected"),
     [
         (FOREST, "auto", "trees"),
-        (FOREST, "brute", "brute"),
+        (Ridge().fit(X, y), "brute", "brute"),
         (make_pipeline(StandardScaler(), Ridge()).fit(X, y), "auto", "pipeline+linear"),
         (SVR().fit(X, y), "auto", "kernel"),
         (SVR().fit(X, y), "batched", "batched"),
@@ -93,7 +93,7 @@ def test_one_sampled_order_is_exact_for_interactions_of_two():
     values = by_definition(model, ROWS[1], BACKGROUND, [[0], [1], [2], [3], [7]])[0]
     assert_allclose(result.values[1, [0, 1, 2, 3, 7]], values, atol=1e-12)
     assert not result.values[:, 4:7].any()
-    assert "1 sampled orders" in result.notes[0]
+    assert repr(result).startswith("Estimated Shapley values")
 
 
 @pytest.mark.parametrize("coalitions", [None, [["x0", "x2", "x7"], ["x1", "x3"]]])
@@ -128,13 +128,13 @@ def test_the_response_of_a_classifier(model, response, method, exact, task, shap
     result = shapley_values(model, ROWS, BACKGROUND, response_method=response, n_orders=2)
     base = predict(BACKGROUND).mean(axis=0)
     assert result.values.shape == shape
-    assert (not result.notes) == exact
+    assert repr(result).startswith("Shapley" if exact else "Estimated")
     assert_allclose(result.base_values[2], base[1] if np.size(base) == 2 else base)
 
 
 @pytest.mark.parametrize("piped", [False, True])
 @pytest.mark.parametrize(
-    ("kind", "params", "margin"),
+    ("kind", "params", "raw_score"),
     [
         ("xgboost.XGBClassifier", {"n_jobs": 1}, {"output_margin": True}),
         ("lightgbm.LGBMRegressor", {"objective": "poisson", "verbose": -1}, {"raw_score": True}),
@@ -145,12 +145,12 @@ def test_the_response_of_a_classifier(model, response, method, exact, task, shap
         ),
     ],
 )
-def test_a_booster_is_explained_by_its_margin(kind, params, margin, piped):
+def test_a_booster_is_explained_by_its_raw_score(kind, params, raw_score, piped):
     package, name = kind.split(".")
     model = getattr(pytest.importorskip(package), name)(n_estimators=5, **params)
     model = (make_pipeline(StandardScaler(), model) if piped else model).fit(X, (y > 0) * 1)
     groups = [[0], [1], [2, 3, 4, 5, 6], [7]]
-    values, base = by_definition(lambda X: model.predict(X, **margin), X[0], BACKGROUND, groups)
+    values, base = by_definition(lambda X: model.predict(X, **raw_score), X[0], BACKGROUND, groups)
     for algorithm in ("trees", "batched"):
         result = shapley_values(
             model, X[:1], BACKGROUND, feature_groups=groups, algorithm=algorithm
@@ -176,7 +176,7 @@ def test_shap_gets_the_codes_of_levels_and_shows_their_names():
             "n": np.array([1.5, None, 3], dtype=object),
         }
     )
-    found = shapley_values(lambda X: X["size"].cat.codes, rows).to_shap()
+    found = shapley_values(lambda X: X["size"].cat.codes, rows, rows).to_shap()
     assert_array_equal(found.data, [[2, 1, 1.5], [np.nan, 0, np.nan], [0, 1, 3]])
     assert found.display_data[:, :2].tolist() == [["L", "up"], ["missing", "down"], ["S", "up"]]
 
@@ -202,7 +202,7 @@ def test_the_surrogate_is_weighted_ridge_regression(groups):
         return X[:, 0] ** 2 + 3 * X[:, 1] + X[:, 0] * X[:, 2]
 
     result = local_surrogate(model, data[:1], data, n_samples=400, feature_groups=groups)
-    samples = seen[0][-400:]
+    samples = next(X for X in seen if len(X) > 400)[-400:]
     samples[0], samples[:, len(groups) :] = data[0], data[0, len(groups) :]
     assert all(np.isin(samples[:, j], data[:, j]).all() for j in range(3))
     bins = [np.percentile(column, [25, 50, 75]) for column in data.T]
@@ -237,7 +237,7 @@ def explain(request):
     return lambda *args, **more: request.param(*args, **options | {"random_state": 0} | more)
 
 
-def test_strings_and_gaps_through_a_pipeline(explain, frame):
+def test_strings_and_missing_values_through_a_pipeline(explain, frame):
     kind = np.array(["low", "mid", "high"])[np.digitize(X[:, 0], [-0.5, 0.5])]
     data = frame({"kind": kind, "size": np.where(X[:, 1] > 1.5, np.nan, X[:, 1]), "junk": X[:, 2]})
     steps = make_column_transformer((OneHotEncoder(), ["kind"]), (SimpleImputer(), ["size"]))
@@ -283,12 +283,11 @@ def test_documents_are_one_feature(explain):
 def test_workers_memory_and_progress_change_nothing(explain, model, groups, capsys):
     before = X.copy()
     rows = X[:20]
-    expected = explain(model, rows, feature_groups=groups)
-    assert "20 rows of X" in expected.notes[0]
-    parallel = explain(model, rows, feature_groups=groups, n_jobs=2)
+    expected = explain(model, rows, rows, feature_groups=groups)
+    parallel = explain(model, rows, rows, feature_groups=groups, n_jobs=2)
     assert_array_equal(parallel.values, expected.values)
     with config_context(working_memory=0.02):
-        small = explain(model, rows, feature_groups=groups, verbose=1)
+        small = explain(model, rows, rows, feature_groups=groups, verbose=1)
     assert_allclose(small.values, expected.values, atol=1e-12)
     assert capsys.readouterr().err.count("\n") == 1
     assert_array_equal(X, before)
@@ -296,7 +295,7 @@ def test_workers_memory_and_progress_change_nothing(explain, model, groups, caps
 
 def test_the_result(explain):
     result = explain(FOREST, X[:150], feature_names=[*"abcdefg", "<h>\x1b"])
-    assert "100 rows of X" in repr(result)
+    assert not result.notes
     assert len(repr(result).splitlines()) < 7
     assert_allclose(result.importance().importances_mean, np.abs(result.values).mean(axis=0))
     stored = pickle.dumps(result)
@@ -316,13 +315,13 @@ def test_the_result(explain):
         ({"background": np.full((3, 8), "a")}, "refuses those of background"),
         ({"background": np.full((3, 8), np.inf)}, "refuses those of background"),
         ({"X": np.full((3, 8), np.inf)}, "^Input X contains infinity"),
-        ({"background": None, "X": X[:1]}, "one row"),
+        ({"background": None, "X": X[:49]}, "only 49 of the 50 rows.*Pass background"),
         ({"X": X[0]}, r"X\[:1\]"),
         ({"X": X[:0]}, "no rows"),
         ({"feature_groups": [[0, 1], [1]]}, "overlap"),
         ({"response_method": "predict_proba"}, "does not have"),
         ({"estimator": lambda X: X[:, 0] - X[:, 0].mean()}, "depends on the other rows"),
-        ({"estimator": lambda X: np.where(X[:, 0] > 0, "a", "b")}, "gives labels"),
+        ({"estimator": lambda X: X[:, 0].astype("M8[D]")}, "Only numbers and class labels"),
     ],
 )
 def test_refusals(explain, options, message):

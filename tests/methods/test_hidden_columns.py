@@ -69,7 +69,7 @@ def test_covered_importance_gives_twins_their_due():
     assert_allclose(result.importances_mean[:3], [2.0, 1.9, 2.2], atol=0.35)
     assert np.abs(result.importances_mean[4:]).max() < 0.08
     assert result.algorithm == "trees"
-    assert "R²" in result.notes[-1]
+    assert not result.notes
     with pytest.raises(ValueError, match="heuristic"):
         result.p_values()
 
@@ -145,7 +145,7 @@ def test_feature_dependence_with_strings_gaps_and_a_constant(frame):
 
 
 def test_feature_dependence_with_groups_a_model_and_workers():
-    X = twins(300)[0]
+    X = twins(600)[0]
     options = {"feature_groups": {"first": [0, 2], "copy": 1, "rest": 3}, "random_state": 0}
     results = feature_dependence(X, estimator=Ridge(), **options)
     assert results["copy"].algorithm == "linear"

@@ -9,9 +9,12 @@ from helpers import assert_same, make_data, named, one_of
 from hypothesis import given, settings
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from scipy.special import expit
 from sklearn import config_context, ensemble, linear_model
 from sklearn.compose import TransformedTargetRegressor, make_column_transformer
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.neighbors import KNeighborsRegressor
+from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, SplineTransformer, StandardScaler
 from sklearn.svm import SVR
@@ -53,7 +56,7 @@ def test_a_product_by_name_position_and_group():
     groups = {"both": [0, 1], "left": [0, 2], "right": 1}
     result = measure(product, NORMAL, feature_groups=groups)
     assert result.groups == {"left × right": [0, 2, 1]}
-    assert "share a column" in result.notes[0]
+    assert "share a column" in result.notes[-1]
     rest = measure(product, NORMAL, feature_groups=groups, pairs="rest")
     assert_allclose(rest.importances_mean, [0, 3, 3], rtol=0.02)
 
@@ -126,7 +129,6 @@ def test_a_pair_without_main_effects_is_found_among_50_columns():
     result = measure(model, wide)
     assert len(result.names) == 45
     assert [result.names[k] for k in np.flatnonzero(result.importances_mean)] == ["x20 × x41"]
-    assert "10 of 50 groups" in result.notes[0]
     alone = measure(model, wide, pairs=[(20, 41)])
     assert_allclose(alone.importances[0], result.importances.max(axis=0))
 
@@ -216,3 +218,31 @@ def test_a_random_model_gives_a_warning():
 def test_refusals(options, message):
     with pytest.raises(ValueError, match=message):
         interaction_importance(**{"estimator": FOREST, "X": X} | options)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("task", ["binary", "multiclass", "multilabel"])
+@pytest.mark.parametrize(("steepness", "dtype"), [(1, float), (30, float), (3, np.float32)])
+def test_the_link_of_probabilities_is_no_interaction(task, steepness, dtype):
+    X, y = make_data(task, n=200, p=3)
+    X = X.astype(dtype)
+    model = MLPClassifier(4, activation="identity", max_iter=5, random_state=0).fit(X, y)
+    model.coefs_[0] *= steepness
+    result = measure(model, X)
+    assert "log-odds" in repr(result)
+    assert result.importances.max() < (1e-9 if dtype is float else 1e-3)
+    assert measure(model, X, response_method="predict_proba").importances.max() > 1e-3
+
+
+def test_a_product_in_the_log_odds_and_in_votes():
+    def probabilities(X):
+        return expit(np.outer(X[:, 0] * X[:, 1], [-1, 1]))
+
+    def votes(X):
+        return np.eye(2)[1 * (X[:, 0] * X[:, 1] > 0)]
+
+    assert_allclose(measure(probabilities, NORMAL).importances_mean[:2], [1, 0], atol=0.06)
+    assert_allclose(measure(votes, NORMAL).importances_mean[:2], [0.5, 0], atol=0.03)
+    X, y = make_data("binary", p=3)
+    stumps = RandomForestClassifier(9, max_depth=1, random_state=0).fit(X, y)
+    assert not measure(stumps, X).importances.any()

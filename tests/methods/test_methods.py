@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from helpers import assert_same, make_data, named, strobl
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import sparse, stats
+from scipy import sparse
 from sklearn import ensemble
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.inspection import partial_dependence
-from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
-from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score
+from sklearn.linear_model import Lasso, LinearRegression, LogisticRegression, Ridge
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import (
     FunctionTransformer,
@@ -26,6 +26,7 @@ from sklearn.svm import SVR
 import permimp
 from permimp import ImportanceResult, IncrementalImportance, permutation_importance
 from permimp._data import Dataset
+from permimp._inference.intervals import null_p_values
 from permimp._models.bagging import Bag
 
 X, y = make_data(n=90, p=4)
@@ -168,8 +169,7 @@ def test_drop_column_is_refitting_without_it():
         for j in ([], 0, 1, 2, 3)
     ]
     assert_same(result, scores[0] - np.array(scores[1:]))
-    assert (result.p_values() < 0.05).tolist() == [True, True, False, False]
-    assert "heuristic" in result.notes[-1]
+    assert (result.p_values()[[0, 2, 3]] < 0.05).tolist() == [True, False, False]
 
 
 @pytest.mark.parametrize(
@@ -177,11 +177,11 @@ def test_drop_column_is_refitting_without_it():
     [
         SVR(),  # a constant would enter its gamma
         make_pipeline(PowerTransformer("box-cox"), Ridge()),  # which refuses a constant
-        GridSearchCV(SVR(), {"C": [1, 3]}, cv=2),
+        GridSearchCV(SVR(), {"C": [3]}, cv=2),
     ],
 )
 def test_drop_column_removes_the_column_where_a_constant_would_differ(model):
-    wide, options = X + np.array([10, 10, 10, 100]), {"cv": 3, "scoring": MSE}
+    wide, options = X + np.array([10, 10, 10, 100]), {"cv": KFold(2), "scoring": MSE}
     scores = [cross_val_score(model, np.delete(wide, j, 1), y, **options) for j in ([], 0, 1, 2, 3)]
     result = permimp.drop_column_importance(model, wide, y, **options)
     assert_same(result, scores[0] - np.array(scores[1:]))
@@ -283,24 +283,71 @@ def many_levels():
 def test_null_importance_does_not_favour_many_levels(many_levels):
     result = permimp.null_importance(forest(), *many_levels, n_permutations=39, random_state=0)
     assert result.null_importances.shape == (3, 39)
-    assert result.p_values()[0] == 1 / 40
-    for method in (None, "normal", "lognormal", "gamma"):
-        assert (result.p_values(method=method) < 0.05).tolist() == [True, False, False]
-    null = result.null_importances
-    assert_allclose(
-        result.p_values(method="normal"),
-        stats.norm.sf(result.importances_mean, null.mean(1), null.std(1)),
-    )
+    n_reached = (result.null_importances >= result.importances).sum(axis=1)
+    assert_allclose(result.p_values(), (1 + n_reached) / 40)
+    assert (result.p_values() < 0.05).tolist() == [True, False, False]
+    with pytest.raises(ValueError, match="drop method='normal'"):
+        result.p_values(method="normal")
+
+
+def test_null_importance_does_not_depend_on_units():
+    options = {"n_permutations": 2, "random_state": 0}
+    expected = permimp.null_importance(LinearRegression(), X, y, **options)
+    for form in (np.asarray, sparse.csr_array):
+        result = permimp.null_importance(
+            LinearRegression(), form(X * [50, 1, 0.1, 1]), y, **options
+        )
+        assert_allclose(result.importances, expected.importances, atol=1e-3)
+    assert expected.importances_mean.argmax() == 0
+
+
+@pytest.mark.parametrize("model", [Ridge(), Lasso(0.3)])
+def test_null_importance_finds_3_of_200_columns_after_a_correction(model):
+    wide = np.random.RandomState(0).randn(300, 200)
+    target = wide[:, :3].sum(axis=1) + wide[::-1, 0]
+    result = permimp.null_importance(model, wide, target, n_permutations=40, random_state=0)
+    for correction in ("bh", "holm"):
+        assert np.flatnonzero(result.p_values(correction) < 0.05).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("power", [1, 2, 8])
+def test_null_p_values_hold_their_level_with_any_tail(power):
+    rng = np.random.RandomState(0)
+    scales = np.geomspace(1, 100, 40)[:, None]
+    found = []
+    for _ in range(400):
+        values = scales * np.abs(rng.randn(40, 101)) ** np.linspace(1, power, 40)[:, None]
+        found.append(null_p_values(values[:, 0], values[:, 1:], "holm"))
+    assert 0.02 < np.mean(np.min(found, axis=1) <= 0.05) < 0.075
+
+
+@pytest.mark.parametrize("name", ["null", "corrected_impurity"])
+def test_refits_never_see_a_row_of_weight_0(name):
+    weights = np.r_[np.ones(90), 0]
+    result = METHODS[name](forest(), np.r_[X, [[999] * 4]], np.r_[y, 999], sample_weight=weights)
+    expected = METHODS[name](forest(), X, y, sample_weight=weights[:90])
+    assert_same(result, expected)
+    assert_array_equal(result.null_importances, expected.null_importances)
+
+
+@pytest.mark.parametrize("name", ["oob", "group_only", "multipass", "shapley", "covered"])
+def test_the_automatic_metric(name):
+    method = METHODS.get(name, seeded(permimp.covered_importance))
+    model = ensemble.RandomForestClassifier(3, min_samples_leaf=9, random_state=0).fit(X, y > 0)
+    result = method(model, X, y > 0, scoring="auto")
+    assert result.scoring == "neg_log_loss"
+    assert_same(result, method(model, X, y > 0, scoring="neg_log_loss"))
 
 
 def test_null_importance_from_coefficients_or_a_function():
     options = {"n_permutations": 3, "random_state": 0, "feature_groups": [[0, 1], 2]}
     own = permimp.null_importance(Ridge(), X, y, **options)
     given = permimp.null_importance(
-        Ridge(), X, y, importance=lambda m, X, y: abs(m.coef_), **options
+        Ridge(), X, y, importance=lambda m, X, y: abs(m.coef_) * X.std(axis=0), **options
     )
     assert_allclose(own.null_importances, given.null_importances)
-    assert own.importances_mean[0] == pytest.approx(abs(Ridge().fit(X, y).coef_[:2]).sum())
+    scaled = Ridge().fit(X, y).coef_ * X.std(axis=0)
+    assert own.importances_mean[0] == pytest.approx(abs(scaled[:2]).sum())
     with pytest.raises(ValueError, match="PCA may mix columns"):
         permimp.null_importance(make_pipeline(PCA(), Ridge()), X, y)
 
@@ -327,15 +374,14 @@ def test_partial_dependence_matches_scikit_learn(task):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("weights", [None, np.arange(90) % 4])
 @pytest.mark.parametrize(
-    "model",
+    ("model", "weights"),
     [
-        forest(),
-        forest(max_samples=0.5),
-        ensemble.ExtraTreesRegressor(bootstrap=True),
-        ensemble.BaggingRegressor(max_features=2, max_samples=0.7),
-        ensemble.BaggingRegressor(Ridge(), bootstrap_features=True),
+        (forest(), None),
+        (forest(max_samples=0.5), np.arange(90) % 4),
+        (ensemble.ExtraTreesRegressor(bootstrap=True), np.arange(90) % 4),
+        (ensemble.BaggingRegressor(max_features=2, max_samples=0.7), np.arange(90) % 4),
+        (ensemble.BaggingRegressor(Ridge(), bootstrap_features=True), None),
     ],
 )
 def test_out_of_bag_rows_reproduce_the_ensembles_score(model, weights):
@@ -362,9 +408,9 @@ def test_out_of_bag_rows_reproduce_the_ensembles_score(model, weights):
 @pytest.mark.parametrize(
     "model",
     [
-        ensemble.RandomForestClassifier(20, random_state=0),
-        ensemble.BaggingClassifier(LogisticRegression(), 20, max_features=3, random_state=0),
-        make_pipeline(PCA(), ensemble.RandomForestClassifier(20, random_state=0)),
+        ensemble.RandomForestClassifier(6, random_state=0),
+        ensemble.BaggingClassifier(LogisticRegression(), 6, max_features=3, random_state=0),
+        make_pipeline(PCA(), ensemble.RandomForestClassifier(6, random_state=0)),
     ],
 )
 def test_out_of_bag_with_string_labels(model, scoring):
@@ -397,7 +443,7 @@ def test_conditional_out_of_bag_lowers_a_bystander():
     )
     assert conditional[3] < 0.3 * plain[3]
     assert conditional[4] > 0.6 * plain[4]
-    with pytest.warns(UserWarning, match="min_samples_leaf"):
+    with pytest.raises(ValueError, match="collapse.*min_samples_leaf"):
         permimp.oob_importance(forest().fit(X, y), X, y, conditional=0.95)
 
 

@@ -7,6 +7,8 @@ import pytest
 from helpers import make_data
 from numpy.testing import assert_allclose
 from sklearn import config_context
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.cluster import KMeans
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
@@ -66,7 +68,7 @@ EXPLANATIONS = pytest.mark.parametrize("explain", [shapley, surrogate, curves, g
 def test_two_labels_or_targets_give_two_outputs(explain, model, y, method):
     def tripled(X):  # which no one could take for probabilities
         outputs = getattr(model, method)(X)
-        return 3 * (np.array(outputs)[..., 1].T if isinstance(outputs, list) else outputs)
+        return 3.0 * (np.array(outputs)[..., 1].T if isinstance(outputs, list) else outputs)
 
     _, found = explain(model.fit(X, y), X[:20], response_method=method)
     _, expected = explain(tripled, X[:20])
@@ -156,3 +158,42 @@ def test_memory_stays_within_the_budget(explain, shape, n_outputs, options):
     finally:
         tracemalloc.stop()
     assert peak < MIB * 2**20
+
+
+class OnlyLabels(ClassifierMixin, BaseEstimator):
+    def __init__(self, labels):
+        self.labels = labels
+        self.classes_ = np.unique(labels)
+
+    def predict(self, X):
+        return np.array(self.labels)[np.digitize(X[:, 0] + X[:, 1], [-0.5, 0.5])]
+
+
+@EXPLANATIONS
+@pytest.mark.parametrize("labels", [[0, 1, 2], [1, 50, 7], ["b", "c", "a"], [3, 9, 3]])
+def test_labels_give_an_indicator_for_each_class(explain, labels):
+    model = OnlyLabels(labels)
+    counted = model.classes_[1:] if len(model.classes_) == 2 else model.classes_
+    _, expected = explain(lambda X: 2.0 * (model.predict(X)[:, None] == counted), X)
+    result, found = explain(model, X)
+    assert_allclose(2 * found, expected, atol=1e-12)
+    assert found.any()
+    assert not result.notes
+    result, found = explain(lambda X: model.predict(X), X)
+    assert_allclose(2 * found, expected, atol=1e-12)
+    assert ("taken as class labels" in str(result.notes)) == isinstance(labels[0], int)
+
+
+def test_the_labels_of_clusters_and_of_several_targets():
+    clusters = KMeans(3, random_state=0).fit(X)
+    assert shapley(clusters, X)[0]._outputs == ["class 0", "class 1", "class 2"]
+    targets = np.c_[LABELS[:, 0], np.arange(60) % 3]
+    model = RandomForestClassifier(2, random_state=0).fit(X, targets)
+    result, values = shapley(model, X, response_method="predict")
+    predicted = model.predict(X)
+    expected = np.c_[predicted[:, 0], np.eye(3)[predicted[:, 1]]]
+    assert_allclose(result.base_values + values.sum(axis=1), expected, atol=1e-12)
+
+
+def test_integers_that_seldom_repeat_are_amounts():
+    assert shapley(lambda X: (1000 * X[:, 0]).astype(int), X)[1].shape == (60, 3)

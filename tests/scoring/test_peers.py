@@ -193,3 +193,13 @@ def test_mlxtend_groups_move_together():
     assert mean[1] == pytest.approx(0, abs=1e-12)
     assert min(mean[0], mean[2]) > 1
     assert (X[:, 0] == before).all()
+
+
+def test_a_loss_of_the_callers_keeps_its_name():
+    def cost(y_true, y_pred):
+        return np.abs(y_true - y_pred).mean()
+
+    X, y = make_data()
+    scoring = make_scorer(cost, greater_is_better=False)
+    result = permutation_importance(Ridge().fit(X, y), X, y, scoring=scoring)
+    assert repr(result).startswith("Rise in cost,")

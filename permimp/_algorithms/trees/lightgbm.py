@@ -16,6 +16,7 @@ from permimp._algorithms.trees.inputs import (
     tree_values,
 )
 from permimp._data import Table
+from permimp._models.model import RAW_SCORE
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
 
@@ -191,7 +192,7 @@ def _averaged(output_links: links.Links, n_iterations: int) -> links.Links:
         return sums / n_iterations
 
     averaged = output_links.on(mean)
-    by_name = averaged.by_method | {"margin": mean}
+    by_name = averaged.by_method | {RAW_SCORE: mean}
     if "decision_function" in by_name:
         by_name["decision_function"] = links.identity
     return links.Links(by_name, averaged.to_boundary)

@@ -25,7 +25,7 @@ class MetricFacts:
     """
 
     title: str
-    needs: Literal["numbers", "labels", "clusters", "probabilities", "margins", "ranks"]
+    needs: Literal["numbers", "labels", "clusters", "probabilities", "raw scores", "ranks"]
     best: float | None  # the value for a perfect model
     row_loss: Callable[..., Scores] | None = None
     influence: Callable[..., Scores] | None = None
@@ -99,14 +99,14 @@ METRICS = {
     "zero_one_loss": MetricFacts("error rate", "labels", 0),
     "positive_likelihood_ratio": MetricFacts("positive likelihood ratio", "labels", None),
     "negative_likelihood_ratio": MetricFacts("negative likelihood ratio", "labels", 0),
-    # Probabilities and margins
+    # Probabilities and raw scores
     "log_loss": MetricFacts("log loss", "probabilities", 0, classification.log_loss),
     "brier_score_loss": MetricFacts(
         "Brier score", "probabilities", 0, classification.brier_score_loss
     ),
     "d2_log_loss_score": MetricFacts("D² of log loss", "probabilities", 1, needs_varied_y=True),
     "d2_brier_score": MetricFacts("D² of Brier score", "probabilities", 1, needs_varied_y=True),
-    "hinge_loss": MetricFacts("hinge loss", "margins", 0),
+    "hinge_loss": MetricFacts("hinge loss", "raw scores", 0),
     # The order of the outputs
     "roc_auc_score": MetricFacts(
         "ROC AUC", "ranks", 1, influence=ranking.roc_auc_score, needs_varied_y=True
