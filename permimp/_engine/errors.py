@@ -1,6 +1,7 @@
 """The errors of one measurement: which it gets, why it has none, and those from disjoint parts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from permimp._inference.standard_errors import (
     why_labels_are_too_few,
     with_outside_donors,
 )
+from permimp._models.training_rows import was_fitted_on
+from permimp._models.wrappers import outermost_search
+from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors
 from permimp._scoring.metrics.metric import Metric
 from permimp._utils.arrays import Array
@@ -22,6 +26,10 @@ from permimp.samplers._draws import BlockDraws, Draws, TooFewRows
 _MOST_PARTS = 10
 LEAST_ROWS = 5  # for a standard error, and in each part
 _SUM_TOLERANCE = 1e-6
+_TRAINING_ROWS = (
+    "The model was fitted on these rows, where even noise looks important, so there are no "
+    "intervals or p-values. {cure}"
+)
 
 
 def describe_errors(
@@ -51,6 +59,28 @@ def describe_errors(
             "Measure again with intervals=True."
         )
     return Errors(missing_because=reason, takes_mirror=True), []
+
+
+def withhold_on_training_rows(
+    results: list[ImportanceResult], inputs: CheckedInputs, options: ShuffleOptions
+) -> list[ImportanceResult]:
+    """Take away the errors if the model shows that it was fitted on the rows of ``inputs``.
+
+    It has learned their noise, so every column that it uses would look significant.
+    """
+    has_errors = any(result.standard_error is not None for result in results)
+    estimator = inputs.model.given
+    if options.intervals is True or not (has_errors and was_fitted_on(estimator, inputs.data)):
+        return results
+    cure = "Measure held-out rows, or fit PermutationImportance(model), which makes its own folds."
+    if outermost_search(estimator) is not None:
+        cure = "Measure held-out rows, or call search_importance(search, X, y)."
+    reason = _TRAINING_ROWS.format(cure=cure)
+    errors = Errors(missing_because=f"{reason} intervals=True gives them all the same.")
+    return [
+        replace(result, standard_error=None, notes=[*result.notes, reason], _errors=errors)
+        for result in results
+    ]
 
 
 def why_no_errors(draws: Draws, metric: Metric) -> str:

@@ -115,4 +115,4 @@ class Errors:
 
     def withheld(self, reason: str) -> Self:
         """Give no standard error, but keep what folds are pooled from."""
-        return replace(self, standard_error=None, missing_because=reason)
+        return replace(self, standard_error=None, dof=None, missing_because=reason)
