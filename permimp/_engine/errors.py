@@ -28,7 +28,7 @@ LEAST_ROWS = 5  # for a standard error, and in each part
 _SUM_TOLERANCE = 1e-6
 _TRAINING_ROWS = (
     "The model was fitted on these rows, where even noise looks important, so there are no "
-    "intervals or p-values. {cure}"
+    "intervals or p-values."
 )
 
 
@@ -61,24 +61,26 @@ def describe_errors(
     return Errors(missing_because=reason, takes_mirror=True), []
 
 
-def withhold_on_training_rows(
-    results: list[ImportanceResult], inputs: CheckedInputs, options: ShuffleOptions
-) -> list[ImportanceResult]:
-    """Take away the errors if the model shows that it was fitted on the rows of ``inputs``.
+def note_on_training_rows(inputs: CheckedInputs, options: ShuffleOptions) -> str:
+    """If the model shows that it was fitted on these rows, say why they get no errors.
 
-    It has learned their noise, so every column that it uses would look significant.
+    Ask once, with all the caller's rows, and pass the answer to ``without_errors``.
     """
-    has_errors = any(result.standard_error is not None for result in results)
     estimator = inputs.model.given
-    if options.intervals is True or not (has_errors and was_fitted_on(estimator, inputs.data)):
-        return results
-    cure = "Measure held-out rows, or fit PermutationImportance(model), which makes its own folds."
+    if options.intervals != "auto" or not was_fitted_on(estimator, inputs.data):
+        return ""
     if outermost_search(estimator) is not None:
-        cure = "Measure held-out rows, or call search_importance(search, X, y)."
-    reason = _TRAINING_ROWS.format(cure=cure)
-    errors = Errors(missing_because=f"{reason} intervals=True gives them all the same.")
+        return f"{_TRAINING_ROWS} Measure held-out rows, or call search_importance(search, X, y)."
+    return f"{_TRAINING_ROWS} Measure held-out rows, or use PermutationImportance(model).fit(X, y)."
+
+
+def without_errors(results: list[ImportanceResult], note: str) -> list[ImportanceResult]:
+    """Withhold the errors for the reason in the note, unless that is empty."""
+    if not note:
+        return results
+    errors = Errors(missing_because=f"{note} intervals=True gives them all the same.")
     return [
-        replace(result, standard_error=None, notes=[*result.notes, reason], _errors=errors)
+        replace(result, standard_error=None, notes=[*result.notes, note], _errors=errors)
         for result in results
     ]
 
