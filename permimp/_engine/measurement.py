@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -53,6 +54,7 @@ def measure(
     algorithm: str = "auto",
     series: Series = ALONE,
     stream: Table | None = None,
+    donors: Table | None = None,
     needs_row_losses: bool = False,
 ) -> tuple["Measurement", Outcome]:
     """Do some work with a measurement, in the fastest way whose scores are the real scorer's.
@@ -65,22 +67,32 @@ def measure(
         How many groups × repeats the work will run.
     stream : Table, optional
         Earlier rows, which only give values, followed by the rows of the inputs.
+    donors : Table, optional
+        Rows that only give values, and are numbered after the rows of the inputs.
     needs_row_losses : bool
         The work cannot be done with a scorer that only gives one number.
     """
     scoring = Scoring(inputs.scorers, inputs.model, inputs.data, is_batch=stream is not None)
+    table = inputs.data.table
+    rows = None  # of the algorithm's table, if it has others too
+    if stream is not None and stream.n_rows > table.n_rows:
+        rows = np.arange(stream.n_rows - table.n_rows, stream.n_rows)
+        table = stream
+    elif donors is not None:
+        rows = np.arange(table.n_rows)
+        table = table.append(donors)
     request = OutputRequest(
         model=inputs.model,
-        table=stream or inputs.data.table,
+        table=table,
         methods=scoring.methods,
-        opaque=scoring.opaque,
+        opaque=_opaque_calls(scoring, table),
         n_predictions=series.length * n_trials * inputs.data.table.n_rows,
         ranked=scoring.ranks,
         n_threads=inputs.workers.local_count,
     )
 
     def work_with(chosen: Algorithm) -> tuple[Measurement, Outcome]:
-        measurement = Measurement(inputs, scoring, chosen, keeps_shuffle=not series.verified)
+        measurement = Measurement(inputs, scoring, chosen, rows, not series.verified)
         return measurement, work(measurement)
 
     try:
@@ -95,9 +107,23 @@ def measure(
         note = f"The real scorer got whole tables, since a faster way was declined: {reason}."
 
     scoring = Scoring(_real_scorers(inputs), inputs.model, inputs.data)
-    brute = choose(replace(request, methods=scoring.methods, opaque=scoring.opaque), "brute")
+    request = replace(request, methods=scoring.methods, opaque=_opaque_calls(scoring, table))
+    brute = choose(request, "brute")
     brute.notes.append(note)
     return work_with(brute)
+
+
+def _opaque_calls(scoring: Scoring, table: Table) -> dict[str, Callable[[Any, Array], Array]]:
+    """Rows that only give values have no y. So the whole table scores as the measured rows do."""
+    own = scoring.data.table
+    if table.n_rows == own.n_rows:
+        return dict(scoring.opaque)
+
+    def score(call: Callable[[Any, Array], Array], X: Any, rows: Array) -> Array:
+        is_whole = len(rows) > own.n_rows
+        return call(own.rows(), np.arange(own.n_rows)) if is_whole else call(X, rows)
+
+    return {key: partial(score, call) for key, call in scoring.opaque.items()}
 
 
 class _Shuffle(NamedTuple):
@@ -110,11 +136,17 @@ class _Shuffle(NamedTuple):
 class Measurement:
     """Checked inputs, with an algorithm for them and their baseline scores.
 
-    With ``keeps_shuffle``, one shuffle of its first job is kept, to be made again for real.
+    ``rows`` are those of the inputs in the algorithm's table, if that has others too. With
+    ``keeps_shuffle``, one shuffle of its first job is kept, to be made again for real.
     """
 
     def __init__(
-        self, inputs: CheckedInputs, scoring: Scoring, algorithm: Algorithm, keeps_shuffle: bool
+        self,
+        inputs: CheckedInputs,
+        scoring: Scoring,
+        algorithm: Algorithm,
+        rows: Array | None,
+        keeps_shuffle: bool,
     ) -> None:
         self.inputs = inputs
         self.scoring = scoring
@@ -123,9 +155,7 @@ class Measurement:
         has_known_scorer = any(scorer.recipe for scorer in scoring.scorers)
         self._keeps_shuffle = keeps_shuffle and has_known_scorer and algorithm.mismatch != "noise"
 
-        # In a stream, only the last rows of the algorithm's table are scored.
-        n_earlier = algorithm.request.table.n_rows - inputs.data.table.n_rows
-        self.rows = n_earlier + np.arange(inputs.data.table.n_rows) if n_earlier else None
+        self.rows = rows
         outputs = algorithm.unshuffled if self.rows is None else algorithm.baseline(self.rows)
         self.metrics = check_baselines(scoring.bind(outputs))
 
@@ -213,19 +243,26 @@ class Measurement:
 
 def check_baselines(metrics: list[Metric]) -> list[Metric]:
     for metric in metrics:
-        if not np.isfinite(metric.baseline):
-            raise ValueError(
-                f"The baseline score of the metric {metric.name!r} is {metric.baseline}, which is "
-                "not finite, so nothing can drop from it. Check y and the model's outputs on "
-                "these rows, or choose another scoring."
-            )
+        check_baseline(metric.name, metric.baseline)
     return metrics
+
+
+def check_baseline(name: str, score: float) -> None:
+    if not np.isfinite(score):
+        raise ValueError(
+            f"The baseline score of the metric {name!r} is {score}, which is not finite, so "
+            "nothing can drop from it. Check y and the model's outputs on these rows, or choose "
+            "another scoring."
+        )
 
 
 def _verify(measurement: Measurement, own: Outputs) -> None:
     """Raise ``Declined`` unless the baselines, and the drops of one shuffle, are the real ones."""
     algorithm = measurement.algorithm
     known = [metric for metric in measurement.metrics if not metric.opaque]
+
+    if measurement.rows is not None and algorithm.mismatch == "mixing":
+        known = []  # the outputs for the whole table say nothing of those for some rows
 
     for metric in known:
         outputs = own[metric.method]

@@ -1,11 +1,13 @@
 """Permutation importance of one model on one set of rows: draw, score, and describe."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from sklearn.utils.random import sample_without_replacement
 
+from permimp._data import Table, as_array, factorize
 from permimp._engine.errors import DisjointPartErrors, describe_errors, why_no_errors
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.measurement import ALONE, Measurement, Series, measure
@@ -16,26 +18,35 @@ from permimp._results.importance import ImportanceResult
 from permimp._results.records import RowDetails
 from permimp._scoring.metrics.metric import Metric
 from permimp._scoring.tallies.base import Summary
+from permimp._utils.arrays import Array
 from permimp._utils.checks import count_samples
+from permimp._utils.seeds import draw_seed
 from permimp.samplers import Shuffle
 from permimp.samplers._draws import Draws, TooFewRows
 
+_LEAST_OF_CLASS = 2  # rows in a sample, for a standard error
+_MOST_PAIRS = 10**9  # of row and donor, over all groups
+
 
 def measure_shuffles(
-    inputs: CheckedInputs, options: ShuffleOptions, seed: int, series: Series = ALONE
+    inputs: CheckedInputs,
+    options: ShuffleOptions,
+    seed: int,
+    series: Series = ALONE,
+    donors: Table | None = None,
 ) -> list[ImportanceResult]:
-    """Return one result per metric."""
-    n_rows = count_samples(options.max_samples, inputs.data.table.n_rows)
+    """Return one result per metric. ``donors`` give the values, in place of the rows themselves."""
+    n_rows = _count_rows(inputs, options)
     options.check(inputs.scorers, len(inputs.groups), n_rows)
     if not options.stops_early:
-        return _measure_once(inputs, options, seed, series)
+        return _measure_once(inputs, options, seed, series, donors)
 
     def measure_round(part: CheckedInputs, plain: ShuffleOptions) -> list[ImportanceResult]:
         nonlocal series
         # The algorithm is chosen for the whole job, unless the compiler might outlast the time.
         share = part.data.table.n_rows * len(part.groups) / (n_rows * len(inputs.groups))
         whole = series if options.max_time else replace(series, length=series.length / share)
-        results = _measure_once(part, plain, seed, whole)
+        results = _measure_once(part, plain, seed, whole, donors)
         if results[0].algorithm == "batched":  # a slow model pays for one real shuffle only
             series = replace(series, verified=True)
         return results
@@ -44,17 +55,21 @@ def measure_shuffles(
 
 
 def _measure_once(
-    inputs: CheckedInputs, options: ShuffleOptions, seed: int, series: Series
+    inputs: CheckedInputs, options: ShuffleOptions, seed: int, series: Series, donors: Table | None
 ) -> list[ImportanceResult]:
     rng = np.random.RandomState(seed)
-    n_rows = count_samples(options.max_samples, inputs.data.table.n_rows)
+    n_rows = _count_rows(inputs, options)
     if n_rows < inputs.data.table.n_rows:
         inputs = _sample_rows(inputs, n_rows, options, rng)
 
     sampler = options.sampler or Shuffle()
     groups = list(inputs.groups.values())
     n_repeats = n_rows if options.exact else options.n_repeats
-    draws = sampler._draw(inputs.data, groups, n_repeats, rng, inputs.workers.quiet)
+    if donors is None:
+        draws = sampler._draw(inputs.data, groups, n_repeats, rng, inputs.workers.quiet)
+    else:
+        donors, draws = _draw_from(donors, n_rows, len(groups), options, rng)
+        n_repeats = draws.n_repeats
 
     measurement, summaries = measure(
         inputs,
@@ -62,12 +77,38 @@ def _measure_once(
         n_trials=len(groups) * n_repeats,
         algorithm=options.algorithm,
         series=series,
+        donors=donors,
         needs_row_losses=options.exact or options.per_row,
     )
     return [
         _describe(measurement, options, draws, metric, summary)
         for metric, summary in zip(measurement.metrics, summaries, strict=True)
     ]
+
+
+def _count_rows(inputs: CheckedInputs, options: ShuffleOptions) -> int:
+    n_rows = inputs.data.table.n_rows
+    return 1 if n_rows == 1 else count_samples(options.max_samples, n_rows)
+
+
+def with_every_class(
+    inputs: CheckedInputs, options: ShuffleOptions, seed: int
+) -> tuple[CheckedInputs, ShuffleOptions]:
+    """Draw a classifier's ``max_samples`` rows now, so that even a rare class is among them."""
+    data = inputs.data
+    count = _count_rows(inputs, options)
+    if count == data.table.n_rows or not inputs.model.is_classifier:
+        return inputs, options
+    y = as_array(data.y)
+    if y.size != data.table.n_rows:
+        return inputs, options
+    order = np.random.default_rng(seed).permutation(y.size)
+    classes = factorize(y.ravel())[order]
+    is_needed = np.zeros(y.size, dtype=bool)
+    for code in range(classes.max() + 1):
+        is_needed[np.flatnonzero(classes == code)[:_LEAST_OF_CLASS]] = True
+    rows = order[np.argsort(~is_needed, kind="stable")[: max(count, is_needed.sum())]]
+    return replace(inputs, data=data.take(np.sort(rows))), replace(options, max_samples=1.0)
 
 
 def _sample_rows(
@@ -81,6 +122,49 @@ def _sample_rows(
             "Raise it, or leave those rows out."
         )
     return replace(inputs, data=data)
+
+
+class _OutsideDraws(Draws):
+    """Each row takes from rows that only give values, which are numbered from ``first``."""
+
+    crosses_units = False  # a donor is no measured row, so it has no part in the errors
+
+    def __init__(
+        self, n_rows: int, first: int, n_donors: int, n_repeats: int | None, seed: int
+    ) -> None:
+        self.n_rows = n_rows
+        self.n_repeats = n_repeats or n_donors  # None lets each row meet every donor
+        self._arguments = (first, n_donors, n_repeats)
+        self._seed = seed
+
+    def stream(self, group: int) -> Iterator[Array]:
+        first, n_donors, n_repeats = self._arguments
+        if n_repeats is None:
+            return (np.full(self.n_rows, first + donor) for donor in range(n_donors))
+        rng = np.random.default_rng(self._seed)
+        return (first + np.resize(rng.permutation(n_donors), self.n_rows) for _ in range(n_repeats))
+
+    def all_pairs(self) -> Draws:
+        return self
+
+    def within(self, rows: Array, group: int, seed: int) -> Draws:
+        return _OutsideDraws(len(rows), *self._arguments, seed)
+
+
+def _draw_from(
+    donors: Table, n_rows: int, n_groups: int, options: ShuffleOptions, rng: np.random.RandomState
+) -> tuple[Table, Draws]:
+    """Return as many of the donors as are needed, and the draws among them."""
+    if options.exact and n_rows * donors.n_rows * n_groups > _MOST_PAIRS:
+        raise ValueError(
+            f"All pairs of row and donor would take over {_MOST_PAIRS:,} predictions. Give "
+            "n_repeats a count, or lower max_samples."
+        )
+    n_repeats = None if options.exact else options.n_repeats
+    if n_repeats is not None and n_rows * n_repeats < donors.n_rows:
+        rows = sample_without_replacement(donors.n_rows, n_rows * n_repeats, random_state=rng)
+        donors = donors.take(np.sort(rows))
+    return donors, _OutsideDraws(n_rows, n_rows, donors.n_rows, n_repeats, draw_seed(rng))
 
 
 def _summarise(
@@ -126,7 +210,8 @@ def _describe(
 ) -> ImportanceResult:
     inputs = measurement.inputs
     notes = options.sampler._notes(draws, list(inputs.groups)) if options.sampler else []
-    errors, cautions = describe_errors(inputs, options, draws, metric, summary.sampling)
+    means = summary.drops.mean(axis=1)
+    errors, _ = describe_errors(inputs, options, draws, metric, summary.sampling, means)
 
     row_importances = None
     row_details = None
@@ -139,6 +224,6 @@ def _describe(
         summary.drops.mean(axis=1, keepdims=True) if options.exact else summary.drops,
         meaning=meaning_of(metric, column=column, row_details=row_details),
         errors=errors,
-        notes=notes + cautions,
+        notes=notes,
         row_importances=row_importances,
     )

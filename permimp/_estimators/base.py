@@ -140,7 +140,9 @@ class BaseSelector(SelectorMixin, MetaEstimatorMixin, BaseEstimator):
         warn_about_offsets(fit_params)
         data = _with_weights(data, score_params.pop("sample_weight", None))
         data = replace(data, params=score_params)
-        return Trainer(self.estimator, data, fit_params, routed=True), split_params
+        return Trainer(
+            self.estimator, data, fit_params, routed=self._mode != "prefit"
+        ), split_params
 
     def _store(self, data: Dataset, **attributes: Any) -> None:
         """Replace what an earlier fit left. An attribute that is None is left out."""

@@ -15,7 +15,7 @@ from permimp._data.partitions import Partitions
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.partitions import PartitionedRows
 from permimp._engine.reporting import deliver
-from permimp._engine.shuffling import measure_shuffles
+from permimp._engine.shuffling import measure_shuffles, with_every_class
 from permimp._estimators.base import BaseSelector, set_apart
 from permimp._estimators.selection import Selection, by_column
 from permimp._methods.oob import measure_out_of_bag
@@ -28,7 +28,7 @@ from permimp._refitting.fitting import (
     check_refittable,
     scorers_before_fit,
 )
-from permimp._refitting.folds import make_folds
+from permimp._refitting.folds import make_folds, without_zero_weights
 from permimp._refitting.loop import Runner
 from permimp._refitting.refits import Refits
 from permimp._results.charts.selection import draw_kept
@@ -199,6 +199,7 @@ class PermutationImportance(BaseSelector):
             sample = partitioned.sample
             X, y, sample_weight = sample.table.native, sample.y, sample.weights
         trainer, split_params = self._route(X, y, sample_weight, groups, params)
+        trainer, cv, split_params = without_zero_weights(trainer, self.cv, split_params)
         if self._mode != "prefit" and self.random_state is not None:
             trainer = trainer.seeded(side_seed(rng))
         data = trainer.data
@@ -210,7 +211,8 @@ class PermutationImportance(BaseSelector):
             model = self.estimator
             inputs = self._prefit_inputs(data, candidates, workers)
             if partitioned is None:
-                results = measure_shuffles(inputs, options, draw_seed(rng))
+                seed = draw_seed(rng)
+                results = measure_shuffles(*with_every_class(inputs, options, seed), seed)
             else:
                 results = partitioned.measure(inputs)
             check_one_metric(self.scoring, results)
@@ -219,10 +221,9 @@ class PermutationImportance(BaseSelector):
             model, result = self._measure_out_of_bag(trainer, candidates, rng, workers)
         else:
             self._warn_if_fitted()
-            folds = make_folds(self.cv, self.estimator, data, split_params)
+            folds = make_folds(cv, self.estimator, data, split_params)
             refits = Refits.of(trainer, self.scoring, options, candidates, always_kept)
             refits = refits.expecting(len(folds))
-            refits.check([test for _, test in folds])
             with Runner.open(workers, shares_workers=True) as run:
                 result = refits.cross_validate(candidates, folds, rng, run)
             model = trainer.fit() if self.refit else None

@@ -1,27 +1,32 @@
 """The selector that finds the fewest groups that score as well as any."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from permimp._data import Groups, RowLabels
+from permimp._data import RowLabels
+from permimp._engine.measurement import check_baseline
 from permimp._engine.reporting import deliver
 from permimp._estimators.refitting import RefittingSelector, SelectionJob
 from permimp._inference.standard_errors import LEAST_LABELS
+from permimp._refitting.fitting import check_one_metric
 from permimp._refitting.folds import Folds
+from permimp._refitting.held_out import HeldOut, Score
+from permimp._refitting.loop import FoldTask, fit_and_measure
 from permimp._refitting.refits import Refits
+from permimp._refitting.subsets import Fitted
 from permimp._results.charts.selection import draw_curve
 from permimp._results.importance import ImportanceResult
-from permimp._scoring.metrics.metric import Metric
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, is_integer
 from permimp._utils.seeds import draw_seed
+from permimp._utils.workers import Workers
 
 _ROUNDING = 1e-9  # so that 0.29 * 100 counts as 29
 
@@ -181,7 +186,6 @@ class RecursiveSelector(RefittingSelector):
     def _select(self, job: SelectionJob) -> tuple[dict[str, int], dict[str, Any]]:
         self._check_sizes(job)
         folds = job.cv.draw(job.rng)
-        job.refits.check([test for _, test in folds])
         size = self.n_features_to_select
         n_eliminations = 2 if isinstance(size, str) else 1
         n_steps = len(self._sizes(len(job.groups), self.min_features))
@@ -205,12 +209,7 @@ class RecursiveSelector(RefittingSelector):
     ) -> dict[str, Any]:
         """Score each size on rows that ranked no group. Those that did would flatter it."""
         sizes = self._sizes(len(job.groups), self.min_features)
-        tasks = []
-        for train, test in folds:
-            fit_rows, rank_rows = job.cv.split_again(train, job.rng)
-            tasks.append(_CurveTask(fit_rows, rank_rows, test, draw_seed(job.rng)))
-        refits.check([task.rank_rows for task in tasks])
-        curves = job.run(partial(_curve_of_fold, refits, job.groups, sizes), tasks)
+        curves = _score_sizes(job, refits, folds, sizes)
 
         ascending = sizes[::-1]
         scores = np.array([curve.scores for curve in curves])
@@ -244,6 +243,9 @@ class RecursiveSelector(RefittingSelector):
         if len(getattr(self, "order_", ())) == n_columns:  # some may be always kept
             n_columns = self.cv_results_["n_features"][-1]
         return draw_curve(self.cv_results_, size, scoring, n_columns, ax)
+
+
+RecursiveSelector.__module__ = "permimp"
 
 
 def _best_first(result: ImportanceResult) -> list[str]:
@@ -286,47 +288,53 @@ class FoldCurve:
     mass: Array | None = None  # each row's share of the metric's denominator, with mean 1
 
     @classmethod
-    def of(cls, metrics: Sequence[Metric], rows: Array) -> Self:
-        first = metrics[0]
-        name = first.title or first.name
-        if first.title and first.is_loss:
+    def of(cls, scores: Sequence[Score]) -> Self:
+        first = scores[0]
+        name = first.meaning.metric_title or first.name
+        if first.meaning.metric_title and first.meaning.is_loss:
             name += ", negated"
-        scores = np.array([metric.baseline for metric in metrics])
-        losses = []
-        for metric in metrics:
-            rule = metric.by_row
-            if rule is None:
-                return cls(name, scores, rows)
-            losses.append(rule.weights * metric.row_losses())
-            mass = rule.weights if rule.mass is None else rule.mass  # the same at every size
-        return cls(name, scores, rows, np.array(losses), mass)
+        for score in scores:
+            check_baseline(score.name, score.value)
+        values = np.array([score.value for score in scores])
+        if any(score.losses is None for score in scores):
+            return cls(name, values, first.rows)
+        return cls(name, values, first.rows, np.array([s.losses for s in scores]), first.mass)
 
 
-class _CurveTask(NamedTuple):
-    fit_rows: Array
-    rank_rows: Array
-    score_rows: Array
-    seed: int
+def _score_sizes(
+    job: SelectionJob, refits: Refits, folds: Folds, sizes: list[int]
+) -> list[FoldCurve]:
+    """Walk down the sizes. Each fold ranks on some of its training rows, and fits on the rest."""
+    trainer = refits.trainer
+    inner = [job.cv.split_again(train, job.rng) for train, _ in folds]
+    for_scores = HeldOut.of(trainer.estimator, trainer.data, refits.scoring, folds)
+    for_ranks = HeldOut(data=trainer.data, scoring=refits.scoring)
+    for_ranks.check(refits.options, inner)
+    for_ranks = for_ranks.with_donors(trainer.estimator, job.groups, inner, refits.options.sampler)
 
-
-def _curve_of_fold(refits: Refits, groups: Groups, sizes: list[int], task: _CurveTask) -> FoldCurve:
-    """Walk down the sizes in one fold, and score each."""
-    rng = np.random.RandomState(task.seed)
-    order = list(groups)
-    metrics = []
+    orders = [list(job.groups) for _ in folds]
+    by_size = []
     for size in sizes:
-        remaining = {name: groups[name] for name in order[:size]}
-        fitted = refits.fit(remaining, task.fit_rows)
-        metric, rows = refits.score(fitted, task.score_rows)
-        metrics.append(metric)
-        if size > sizes[-1]:
-            result = refits.measure(fitted, remaining, task.rank_rows, draw_seed(rng))
-            refits = refits.after(result)
-            order = _best_first(result)
-    return FoldCurve.of(metrics[::-1], rows)
+        tasks = []
+        for (_, test), split, order in zip(folds, inner, orders, strict=True):
+            groups = {name: job.groups[name] for name in order[:size]}
+            steps = [partial(for_scores.score, test)]
+            if size > sizes[-1]:
+                how = (refits.options, draw_seed(job.rng), refits.series)
+                steps.append(partial(for_ranks.measure, groups, split, *how))
+            tasks.append(FoldTask(trainer, split[0], refits.columns(groups), partial(_each, steps)))
+        scores, *rankings = zip(*fit_and_measure(tasks, job.run), strict=True)
+        by_size.append([metrics[0] for metrics in for_scores.join_scores(scores, folds)])
+        if rankings:
+            results = [metrics[0] for metrics in rankings[0]]
+            check_one_metric(refits.scoring, results)
+            refits = refits.after(*results)
+            orders = [_best_first(result) for result in results]
+    return [FoldCurve.of(scores) for scores in zip(*by_size[::-1], strict=True)]
 
 
-RecursiveSelector.__module__ = "permimp"
+def _each(steps: Sequence[Callable[..., Any]], fitted: Fitted, workers: Workers) -> list[Any]:
+    return [step(fitted, workers) for step in steps]
 
 
 def choose_size(folds: Sequence[FoldCurve], rule: str, labels: RowLabels | None = None) -> int:
@@ -335,28 +343,28 @@ def choose_size(folds: Sequence[FoldCurve], rule: str, labels: RowLabels | None 
     best = int(scores.mean(axis=0).argmax())
     if rule == "best":
         return best
-    gaps = scores[:, best, None] - scores  # folds × sizes
-    terms = _error_terms(folds, gaps, best, labels)
+    differences = scores[:, best, None] - scores  # folds × sizes
+    terms = _error_terms(folds, differences, best, labels)
     n_units = len(terms)
     variance = np.square(terms).sum(axis=0) * n_units / max(n_units - 1, 1)
-    return int(np.argmax(gaps.mean(axis=0) <= np.sqrt(variance)))
+    return int(np.argmax(differences.mean(axis=0) <= np.sqrt(variance)))
 
 
 def _error_terms(
-    folds: Sequence[FoldCurve], gaps: Array, best: int, labels: RowLabels | None
+    folds: Sequence[FoldCurve], differences: Array, best: int, labels: RowLabels | None
 ) -> Array:
-    """Return what each unit of evidence adds to the error of the mean gaps, as units × sizes.
+    """Return what each unit of evidence adds to the error of each size, as units × sizes.
 
     A unit is a label or else a row, however often it is held out. If the metric has no loss for
     each row, a unit is a fold.
     """
-    mean_gaps = gaps.mean(axis=0)
+    mean_differences = differences.mean(axis=0)
     by_row = []
     for fold in folds:
         if fold.losses is None or fold.mass is None:
-            return (gaps - mean_gaps) / len(folds)
-        row_gaps = fold.losses - fold.losses[best]
-        by_row.append((row_gaps - np.outer(mean_gaps, fold.mass)) / len(fold.rows))
+            return (differences - mean_differences) / len(folds)
+        row_differences = fold.losses - fold.losses[best]
+        by_row.append((row_differences - np.outer(mean_differences, fold.mass)) / len(fold.rows))
 
     units = np.concatenate([fold.rows for fold in folds])
     if labels is not None and labels.n_labels >= LEAST_LABELS:

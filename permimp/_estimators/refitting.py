@@ -15,7 +15,7 @@ from permimp._engine.inputs import ShuffleOptions
 from permimp._estimators.base import BaseSelector, set_apart
 from permimp._models.wrappers import is_frozen, layers
 from permimp._refitting.fitting import Trainer, check_one_metric, check_refittable, is_classifier
-from permimp._refitting.folds import FoldSource, split_target
+from permimp._refitting.folds import FoldSource, split_target, without_zero_weights
 from permimp._refitting.loop import Runner
 from permimp._refitting.refits import Refits
 from permimp._refitting.subsets import Fitted, Subset, fit_subset
@@ -84,9 +84,10 @@ class RefittingSelector(BaseSelector):
             algorithm=self.algorithm,
         )
         trainer, split_params = self._route(X, y, sample_weight, groups, params)
+        trainer, cv, split_params = without_zero_weights(trainer, self.cv, split_params)
         trainer = trainer.seeded(draw_seed(rng))
         data = trainer.data
-        cv = FoldSource.of(self.cv, self.estimator, data, split_params)
+        cv = FoldSource.of(cv, self.estimator, data, split_params)
         all_groups = self._groups(data)
         check_disjoint(all_groups, data.names)
         always_kept, candidates = set_apart(self.always_keep, all_groups, self.estimator, data)

@@ -1,7 +1,7 @@
 """What the learner loses without a group."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -9,21 +9,17 @@ from typing import Any
 import numpy as np
 
 from permimp._data import Dataset, Groups, resolve_groups
-from permimp._engine.inputs import CheckedInputs
-from permimp._engine.measurement import check_baselines
-from permimp._engine.reporting import deliver, make_result, meaning_of
+from permimp._engine.measurement import check_baseline
+from permimp._engine.reporting import deliver, make_result
 from permimp._inference.standard_errors import Evidence, SamplingVariance
 from permimp._models.rankers import qid_column, with_queries
-from permimp._refitting.fitting import Trainer, check_refittable, scorers_before_fit
-from permimp._refitting.folds import make_folds
-from permimp._refitting.loop import FoldTask, Runner, fit_and_measure, pool
-from permimp._refitting.subsets import Fitted
+from permimp._refitting.fitting import Trainer, check_refittable
+from permimp._refitting.folds import make_folds, without_zero_weights
+from permimp._refitting.held_out import HeldOut, Score
+from permimp._refitting.loop import FoldTask, Runner, fit_and_measure
+from permimp._refitting.pooling import join_folds, widen_for_training
 from permimp._results.importance import ImportanceResult
-from permimp._results.records import Errors, Meaning
-from permimp._scoring.binding import Scoring
-from permimp._scoring.metrics.metric import Metric
-from permimp._scoring.resolve import auto_scoring, is_auto
-from permimp._utils.arrays import Array
+from permimp._results.records import Errors
 from permimp._utils.seeds import draw_seed
 from permimp._utils.workers import Workers
 
@@ -55,10 +51,10 @@ def drop_column_importance(
     estimator : estimator
         It is cloned and fitted once per fold and group, and once more per fold.
     cv : None, int, splitter or iterable of splits
-        5 folds by default. A count gives folds that are not shuffled.
+        As in ``PermutationImportance``. The default is 5 folds.
     groups : array-like, optional
-        A label for each row, for a splitter such as ``GroupKFold``. Each label is one unit of
-        evidence in the intervals, and one query for a ranker.
+        A label for each row, such as a patient. The default folds keep each label whole. It is
+        one unit of evidence in the intervals, and one query for a ranker.
     params : dict, optional
         Parameters for each ``fit``, as in ``cross_validate``. Those with one entry per row are cut
         to the training rows.
@@ -70,6 +66,16 @@ def drop_column_importance(
     ImportanceResult
         With one column per fold. Its intervals are heuristic, and are for the learner rather than
         for one fit. For several metrics, a dict of them.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_diabetes
+    >>> from sklearn.linear_model import Ridge
+    >>> from permimp import drop_column_importance
+    >>> X, y = load_diabetes(return_X_y=True, as_frame=True)
+    >>> result = drop_column_importance(Ridge(alpha=0.01), X, y)
+    >>> result.names[result.importances_mean.argmax()]
+    'bmi'
     """
     check_refittable(estimator)
     if not isinstance(params, Mapping | None):
@@ -79,69 +85,48 @@ def drop_column_importance(
     data = Dataset.check(X, y, sample_weight, feature_names, groups=groups)
     data = with_queries(estimator, data, params)
     measured = resolve_groups(feature_groups, data.table, data.names)
-    folds = make_folds(cv, estimator, data, {"groups": groups})
-    metrics = auto_scoring(estimator, data) if is_auto(scoring) else scoring
-    scorers_before_fit(estimator, metrics, data)
     trainer = Trainer.of(estimator, data, params).seeded(draw_seed(random_state))
+    trainer, cv, split_params = without_zero_weights(trainer, cv, {"groups": groups})
+    data = trainer.data
+    folds = make_folds(cv, estimator, data, split_params)
+    held_out = HeldOut.of(estimator, data, scoring, folds)
 
     # Each fold is fitted on all columns, and then once without each group.
     qid = qid_column(estimator, data)  # it is no feature, and no fit can do without it
     left_out = [np.arange(0), *(columns[columns != qid] for columns in measured.values())]
+    subsets = [np.delete(np.arange(data.table.n_columns), columns) for columns in left_out]
     tasks = [
-        FoldTask(
-            trainer=trainer,
-            train=train,
-            kept=np.delete(np.arange(data.table.n_columns), columns),
-            measure=partial(_score, data, metrics, test),
-        )
+        FoldTask(trainer, train, kept, partial(held_out.score, test))
+        for kept in subsets
         for train, test in folds
-        for columns in left_out
     ]
-    by_fold = []
     with Runner.open(workers) as run:
         outcomes = fit_and_measure(tasks, run)
-        for _, test in folds:
-            held_out = data.take(test, table=data.table)
-            by_metric = zip(*islice(outcomes, len(left_out)), strict=True)
-            by_fold.append([_compare(measured, held_out, *scores) for scores in by_metric])
+        # The scores are subsets × parts × metrics.
+        scores = [held_out.join_scores(list(islice(outcomes, len(folds))), folds) for _ in subsets]
         next(outcomes, None)  # lets joblib finish
-    results = pool(by_fold, folds, data, of_learner=True)
+
+    by_part = [
+        [_compare(measured, data, *of_metric) for of_metric in zip(*of_part, strict=True)]
+        for of_part in zip(*scores, strict=True)
+    ]
+    results = [
+        widen_for_training(parts[0], folds, of_learner=True)
+        if held_out.together
+        else join_folds(parts, folds, data, of_learner=True)
+        for parts in zip(*by_part, strict=True)
+    ]
     return deliver(results, scoring)
 
 
-@dataclass(frozen=True)
-class _Score:
-    """What a worker sends back about one metric of one fit."""
-
-    name: str
-    value: float
-    meaning: Meaning
-    influence: Array | None  # of each held-out row, if the metric has intervals
-
-    @classmethod
-    def of(cls, metric: Metric) -> "_Score":
-        meaning = meaning_of(metric, quantity="{drop} in {metric} without the group")
-        influence = metric.row_influence() if metric.has_influence else None
-        return cls(metric.name, metric.baseline, meaning, influence)
-
-
-def _score(
-    data: Dataset, scoring: Any, test: Array, fitted: Fitted, workers: Workers
-) -> list[_Score]:
-    held_out = fitted.subset.take(data, test)
-    inputs = CheckedInputs.of_groups(fitted.model, held_out, scoring, {}, workers)
-    metrics = Scoring(inputs.scorers, inputs.model, held_out).bind_unshuffled()
-    if len(fitted.subset.kept) == data.table.n_columns:
-        check_baselines(metrics)
-    return [_Score.of(metric) for metric in metrics]
-
-
-def _compare(groups: Groups, data: Dataset, full: _Score, *without: _Score) -> ImportanceResult:
-    """Return one fold's result for one metric."""
+def _compare(groups: Groups, data: Dataset, full: Score, *without: Score) -> ImportanceResult:
+    """Return one part's result for one metric."""
+    check_baseline(full.name, full.value)
+    part = data.take(full.rows, table=data.table)
     influences = [score.influence for score in (full, *without) if score.influence is not None]
     if len(influences) == 1 + len(without):
         terms = influences[0] - np.array(influences[1:])
-        errors = Errors.of(SamplingVariance.of(terms, terms.shape[1], Evidence.of(data)))
+        errors = Errors.of(SamplingVariance.of(terms, terms.shape[1], Evidence.of(part)))
     else:
         errors = Errors(
             missing_because=f"drop_column_importance has none for the metric {full.name!r}. "
@@ -153,7 +138,7 @@ def _compare(groups: Groups, data: Dataset, full: _Score, *without: _Score) -> I
         baseline=full.value,
         scoring=full.name,
         algorithm="refit",
-        rows=data.positions,
-        meaning=full.meaning,
+        rows=part.positions,
+        meaning=replace(full.meaning, quantity="{drop} in {metric} without the group"),
         errors=errors,
     )

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -11,9 +11,9 @@ from scipy.stats import rankdata
 from sklearn.model_selection import PredefinedSplit, check_cv
 from sklearn.utils.metadata_routing import get_routing_for_object
 
-from permimp._data import Dataset, as_array, check_length, factorize
+from permimp._data import Dataset, RowLabels, as_array, check_length, factorize
 from permimp._models.model import Model
-from permimp._refitting.fitting import is_classifier
+from permimp._refitting.fitting import Trainer, is_classifier
 from permimp._utils.arrays import Array
 from permimp._utils.checks import is_integer
 from permimp._utils.seeds import draw_seed
@@ -145,11 +145,12 @@ def make_folds(
     else:
         all_rows = np.arange(data.table.n_rows)
         folds = [(all_rows[train], all_rows[test]) for train, test in _split(cv, data, params)]
-    name = f"cv={cv!r}" if is_count(cv) else f"cv ({type(cv).__name__})"
     if not folds:
-        raise ValueError(f"{name} gave no splits. If it is a generator, pass a list of them.")
-    for _, test in folds:
-        _check_held_out(test, data, name)
+        raise ValueError(
+            f"cv ({type(cv).__name__}) gave no splits. If it is a generator, pass a list of them."
+        )
+    if not all(len(test) for _, test in folds):
+        raise ValueError(f"A held-out part of cv ({type(cv).__name__}) has no rows.")
     return folds
 
 
@@ -167,17 +168,34 @@ def _split(cv: Any, data: Dataset, params: dict[str, Any]) -> Iterator[tuple[Arr
     return splitter.split(data.table.native, split_target(data), **params)
 
 
-def _check_held_out(rows: Array, data: Dataset, name: str) -> None:
+def without_zero_weights(
+    trainer: Trainer, cv: Any, params: dict[str, Any]
+) -> tuple[Trainer, Any, dict[str, Any]]:
+    """Drop the rows of weight 0 from the data, from ``cv`` and from the parameters of its split."""
+    data = trainer.data
+    if data.weights is None:
+        return trainer, cv, params
+    is_kept = data.weights > 0
+    if trainer.routed:  # the fits may have other weights than the scores, or none
+        is_kept |= as_array(trainer.params.get("sample_weight", 1)) != 0
+    if is_kept.all():
+        return trainer, cv, params
+
+    rows = np.flatnonzero(is_kept)
     if len(rows) < LEAST_HELD_OUT:
-        problem = f"has {len(rows)} row"
-    elif data.weights is not None and not data.weights[rows].any():
-        problem = "has only weights of zero"
-    else:
-        return
-    raise ValueError(
-        f"A held-out part of {name} {problem}, so it cannot be measured. Use a splitter with "
-        "larger or shuffled parts, such as KFold(5, shuffle=True)."
-    )
+        raise ValueError("Only 1 sample has a sample_weight above 0; at least 2 are needed.")
+    kept = data.take(rows)
+    if kept.labels is not None:
+        kept = replace(kept, labels=RowLabels.check(kept.labels.values))
+    is_library = type(cv).__module__.startswith("sklearn.") and not isinstance(cv, PredefinedSplit)
+    if not (is_count(cv) or is_library):  # it may know the rows by their positions
+        splits = make_folds(cv, trainer.estimator, data, params)
+        cv = [tuple(rows.searchsorted(part[is_kept[part]]) for part in split) for split in splits]
+        cv = [(train, test) for train, test in cv if len(test)]
+        if not cv:
+            raise ValueError("Each held-out part of cv has only weights of zero.")
+    trainer = replace(trainer, data=kept, params=data.cut(trainer.params, rows))
+    return trainer, cv, data.cut(params, rows)
 
 
 @dataclass(frozen=True)
@@ -218,15 +236,21 @@ class FoldSource:
                 "count, which needs no inner split."
             )
         part = self.data.take(train)
+        classes = class_codes(self.estimator, part)
+
+        def n_classes(rows: Array) -> int:
+            return len(np.unique(classes[rows]))
+
         least = max(LEAST_HELD_OUT, _LEAST_INNER_SHARE * len(train))
         if hasattr(self.cv, "split"):
             with suppress(ValueError, IndexError):  # as when one label too few is left
                 splits = _split(self._seeded(rng), part, self.data.cut(self.params, train))
-                fit_rows, rank_rows = (train[rows] for rows in list(splits)[-1])
-                if min(len(fit_rows), len(rank_rows)) >= least:
-                    return fit_rows, rank_rows
+                last = list(splits)[-1]
+                if all(len(rows) >= least and n_classes(rows) > classes.max() for rows in last):
+                    return train[last[0]], train[last[1]]
         n_folds = min(DEFAULT_FOLDS, len(train) // LEAST_HELD_OUT)
-        first, second = default_folds(self.estimator, part, n_folds, rng)[0]
+        folds = default_folds(self.estimator, part, n_folds, rng)
+        first, second = max(folds, key=lambda fold: min(map(n_classes, fold)))
         return train[first], train[second]
 
 

@@ -1,4 +1,4 @@
-"""The one loop over folds: fit a clone on some rows and columns, measure it, and pool."""
+"""The one loop over folds: fit a clone on some rows and columns, and measure it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,17 +7,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from permimp._data import Dataset
 from permimp._refitting.fitting import Trainer
-from permimp._refitting.folds import Folds
-from permimp._refitting.pooling import join_folds
 from permimp._refitting.subsets import Fitted, Subset, fit_subset
-from permimp._results.importance import ImportanceResult
 from permimp._utils.arrays import Array
 from permimp._utils.workers import Workers
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class FoldTask:
     """One fit, and one measurement of it."""
 
@@ -75,17 +71,3 @@ def _fit(task: FoldTask) -> Fitted:
 
 def _do_both(task: FoldTask) -> Any:
     return task.measure(_fit(task), Workers())
-
-
-def pool(
-    by_fold: Sequence[Sequence[ImportanceResult]],
-    folds: Folds,
-    data: Dataset,
-    *,
-    of_learner: bool = False,
-) -> list[ImportanceResult]:
-    """Turn results as folds × metrics into one result for each metric."""
-    return [
-        join_folds(results, folds, data.labels, of_learner=of_learner)
-        for results in zip(*by_fold, strict=True)
-    ]

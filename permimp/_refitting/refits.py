@@ -1,4 +1,4 @@
-"""Permutation importance in folds: what to fit on, and how to measure the held-out rows."""
+"""Permutation importance in folds: the fits and measurements of one model or of several."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,31 +8,23 @@ from typing import Any, Self
 import numpy as np
 
 from permimp._data import Groups
-from permimp._engine.inputs import CheckedInputs, ShuffleOptions
-from permimp._engine.measurement import ALONE, Series, check_baselines
+from permimp._engine.inputs import ShuffleOptions
+from permimp._engine.measurement import Series
 from permimp._engine.rounds import with_note_on_tol
-from permimp._engine.shuffling import measure_shuffles
-from permimp._models.model import classes_of
 from permimp._refitting.fitting import Trainer, check_one_metric, scorers_before_fit
 from permimp._refitting.folds import Folds
-from permimp._refitting.loop import FoldTask, Runner, fit_and_measure, pool
-from permimp._refitting.subsets import Fitted, fit_subset
+from permimp._refitting.held_out import HeldOut, fixed_labels
+from permimp._refitting.loop import FoldTask, Runner, fit_and_measure
+from permimp._refitting.subsets import columns_of
 from permimp._results.importance import ImportanceResult
-from permimp._scoring.binding import Scoring
-from permimp._scoring.metrics.metric import Metric
-from permimp._scoring.resolve import LOG_LOSS, auto_scoring, is_auto, knows_classes
+from permimp._scoring.resolve import auto_scoring, is_auto
 from permimp._utils.arrays import Array
-from permimp._utils.checks import count_samples, is_integer
 from permimp._utils.seeds import draw_seed
-from permimp._utils.workers import Workers
 from permimp.samplers import Within
 
+__all__ = ["Refits", "columns_of", "cross_validate_each"]
+
 _CALL_THE_MODEL = {"brute", "batched"}
-
-
-def columns_of(groups: Groups) -> Array:
-    """Return the columns of some groups, in ascending order."""
-    return np.unique(np.concatenate([np.arange(0), *groups.values()]))
 
 
 @dataclass(frozen=True)
@@ -43,7 +35,8 @@ class Refits:
     scoring: Any
     options: ShuffleOptions
     always_kept: Array = field(default_factory=partial(np.arange, 0))  # columns of every fit
-    series: Series = ALONE
+    series: Series = field(default_factory=Series)
+    scores_parts_alone: bool = False  # each part's R² is against its own y, as in a search
 
     @classmethod
     def of(
@@ -59,37 +52,38 @@ class Refits:
         settled = auto_scoring(trainer.estimator, data) if is_auto(scoring) else scoring
         scorers = scorers_before_fit(trainer.estimator, settled, data)
         options.check(scorers, len(groups), data.table.n_rows)
-        if isinstance(options.sampler, Within):  # its column may come to be dropped or shuffled
-            options = replace(options, sampler=Within(options.sampler._labels(data)))
+        if isinstance(options.sampler, Within):
+            options = replace(options, sampler=fixed_labels(options.sampler, data))
         return cls(trainer, settled, options, columns_of(always_kept))
 
     def expecting(self, n_measurements: float) -> Self:
         """Say how many measurements the whole job has, since many repay a wait for the compiler."""
         return replace(self, series=replace(self.series, length=n_measurements))
 
-    def after(self, result: ImportanceResult) -> Self:
-        """Skip the check by a real shuffle from now on, if this result has passed it.
+    def after(self, *results: ImportanceResult) -> Self:
+        """Skip the check by a real shuffle from now on, if these results have passed it.
 
         With "auto", an algorithm that fails is replaced by one that calls the model. For those
         the check stays, since it is only one call among many.
         """
-        used = {fold.algorithm for fold in result.folds or [result]}
+        used = {fold.algorithm for result in results for fold in result.folds or [result]}
         if self.options.algorithm != "auto" or used & _CALL_THE_MODEL:
             return self
         return replace(self, series=replace(self.series, verified=True))
 
     def check(self, parts: Sequence[Array]) -> None:
-        """Refuse held-out rows that ``max_samples`` or the sampler does not suit."""
-        for rows in parts:
-            self._options_for(len(rows))
-            if self.options.sampler is not None:
-                self.options.sampler._check(self.trainer.data.take(rows))
+        """Do nothing: ``held_out`` checks the parts."""
 
-    def _options_for(self, n_rows: int) -> ShuffleOptions:
-        max_samples = self.options.max_samples
-        if is_integer(max_samples):
-            max_samples = min(max_samples, n_rows)
-        return replace(self.options, max_samples=count_samples(max_samples, n_rows))
+    def columns(self, groups: Groups) -> Array:
+        """Return the columns of a fit on these groups."""
+        return np.union1d(self.always_kept, columns_of(groups))
+
+    def held_out(self, groups: Groups, folds: Folds, estimator: Any) -> HeldOut:
+        """Decide how these folds are scored, and where each group's donors come from."""
+        data = self.trainer.data
+        held_out = HeldOut.of(estimator, data, self.scoring, folds, self.scores_parts_alone)
+        held_out.check(self.options, folds)
+        return held_out.with_donors(estimator, groups, folds, self.options.sampler)
 
     def cross_validate(
         self, groups: Groups, folds: Folds, rng: Any, run: Runner
@@ -102,48 +96,8 @@ class Refits:
     def cross_validate_all(
         self, groups: Groups, folds: Folds, rng: Any, run: Runner, models: Sequence[Any] = ()
     ) -> list[ImportanceResult]:
-        """Return one pooled result per metric.
-
-        ``models`` are those of the folds, if they are fitted already.
-        """
+        """Return one pooled result per metric. ``models`` are those of the folds, if fitted."""
         return cross_validate_each([self], groups, folds, rng, run, [models])[0]
-
-    def _columns(self, groups: Groups) -> Array:
-        return np.union1d(self.always_kept, columns_of(groups))
-
-    def _measure_part(
-        self, groups: Groups, rows: Array, seed: int, fitted: Fitted, workers: Workers
-    ) -> list[ImportanceResult]:
-        inputs = self._inputs(fitted, groups, rows, workers)
-        options = self._options_for(inputs.data.table.n_rows)
-        return measure_shuffles(inputs, options, seed, self.series)
-
-    def _inputs(
-        self, fitted: Fitted, groups: Groups, rows: Array, workers: Workers
-    ) -> CheckedInputs:
-        data = fitted.subset.take(self.trainer.data, rows)
-        if self.scoring is LOG_LOSS:  # nothing predicts an unseen class
-            data = data.take(np.flatnonzero(knows_classes(classes_of(fitted.model), data)))
-        groups = fitted.subset.place(groups)
-        return CheckedInputs.of_groups(fitted.model, data, self.scoring, groups, workers)
-
-    # The single steps, for a task that fits several times. Each uses one worker.
-
-    def fit(self, groups: Groups, rows: Array) -> Fitted:
-        return fit_subset(self.trainer, self._columns(groups), rows)
-
-    def measure(self, fitted: Fitted, groups: Groups, rows: Array, seed: int) -> ImportanceResult:
-        inputs = self._inputs(fitted, groups, rows, Workers())
-        options = self._options_for(inputs.data.table.n_rows)
-        results = measure_shuffles(inputs, options, seed, self.series)
-        check_one_metric(self.scoring, results)
-        return results[0]
-
-    def score(self, fitted: Fitted, rows: Array) -> tuple[Metric, Array]:
-        """Return the metric without any shuffle, and the rows that it was computed on."""
-        inputs = self._inputs(fitted, {}, rows, Workers())
-        metrics = Scoring(inputs.scorers, inputs.model, inputs.data).bind_unshuffled()
-        return check_baselines(metrics)[0], inputs.data.positions
 
 
 def cross_validate_each(
@@ -159,25 +113,21 @@ def cross_validate_each(
     The outcome is candidates × metrics. ``models`` is candidates × folds, if they are fitted.
     """
     seeds = [draw_seed(rng) for _ in folds]
+    plans = []
     tasks = []
     for refits, fitted in zip(candidates, models or [()] * len(candidates), strict=True):
-        in_fold = replace(refits, options=refits.options.for_one_of(len(folds), pooled=True))
-        for (train, test), seed, model in zip(
-            folds, seeds, fitted or [None] * len(folds), strict=True
-        ):
-            task = FoldTask(
-                trainer=refits.trainer,
-                train=train,
-                kept=refits._columns(groups),
-                measure=partial(in_fold._measure_part, groups, test, seed),
-                model=model,
-            )
-            tasks.append(task)
+        held_out = refits.held_out(groups, folds, fitted[0] if fitted else refits.trainer.estimator)
+        plans.append(held_out)
+        options = refits.options.for_one_of(len(folds), pooled=True)
+        kept = refits.columns(groups)
+        for fold, seed, model in zip(folds, seeds, fitted or [None] * len(folds), strict=True):
+            measure = partial(held_out.measure, groups, fold, options, seed, refits.series)
+            tasks.append(FoldTask(refits.trainer, fold[0], kept, measure, model))
     outcomes = list(fit_and_measure(tasks, run))
 
     pooled = []
-    for number, refits in enumerate(candidates):
-        by_fold = outcomes[number * len(folds) : (number + 1) * len(folds)]
-        results = pool(by_fold, folds, refits.trainer.data)
+    for number, (refits, held_out) in enumerate(zip(candidates, plans, strict=True)):
+        own = outcomes[number * len(folds) : (number + 1) * len(folds)]
+        results = held_out.join_results(own, folds, groups, refits.options, seeds[0], run.workers)
         pooled.append([with_note_on_tol(result, refits.options.tol) for result in results])
     return pooled

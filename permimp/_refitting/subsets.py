@@ -58,6 +58,11 @@ class Fitted(NamedTuple):
     subset: Subset
 
 
+def columns_of(groups: Groups) -> Array:
+    """Return the columns of some groups, in ascending order."""
+    return np.unique(np.concatenate([np.arange(0), *groups.values()]))
+
+
 def fit_subset(trainer: Trainer, kept: Array, rows: Array) -> Fitted:
     """Fit a clone on some rows, where only the columns ``kept`` tell it anything."""
     table = trainer.data.table

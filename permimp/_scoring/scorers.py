@@ -32,6 +32,7 @@ _MILD_OPTIONS = {
     "pos_label",
     "power",
     "predicts_time",
+    "variance",
     "zero_division",
 }
 _NDCG = re.compile(r"ndcg(?:@([1-9][0-9]*))?")

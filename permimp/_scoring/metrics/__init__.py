@@ -9,6 +9,7 @@ import sklearn.metrics
 
 from permimp._scoring.metrics import (
     classification,
+    pooled,
     queries,
     ranking,
     regression,
@@ -39,6 +40,7 @@ class MetricFacts:
 METRICS = {
     # Regression
     "r2_score": MetricFacts("R²", "numbers", 1, regression.r2_score, needs_varied_y=True),
+    "pooled_r2_score": MetricFacts("R²", "numbers", 1, pooled.by_row),
     "d2_tweedie_score": MetricFacts(
         "D²", "numbers", 1, regression.d2_tweedie_score, needs_varied_y=True
     ),
@@ -139,7 +141,13 @@ METRICS = {
 }
 
 # The likelihood ratios have their functions only in the module of ``get_scorer``.
-_MODULES = (sklearn.metrics, inspect.getmodule(sklearn.metrics.get_scorer), queries, ranking)
+_MODULES = (
+    sklearn.metrics,
+    inspect.getmodule(sklearn.metrics.get_scorer),
+    pooled,
+    queries,
+    ranking,
+)
 
 
 def facts_of(metric: Callable[..., float]) -> MetricFacts | None:
