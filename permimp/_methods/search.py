@@ -138,7 +138,7 @@ def search_importance(
     for position in chosen:
         trainer = Trainer.of(record.estimator(position), data, params)
         one = Refits.of(trainer, metrics, options, measured, all_columns)
-        refits.append(one.expecting(len(chosen) * len(folds)))
+        refits.append(replace(one, scores_parts_alone=True).expecting(len(chosen) * len(folds)))
     best = refits[0]
     best.check([test for _, test in folds])
 

@@ -9,6 +9,7 @@ from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.metrics import d2_tweedie_score, get_scorer_names, make_scorer, r2_score
 
 from permimp._data import Dataset, as_array, factorize, take_rows
+from permimp._data.probe import spaced_rows
 from permimp._models.model import Model, classes_of
 from permimp._models.wrappers import (
     is_search,
@@ -234,7 +235,7 @@ def _agrees(scorer: Scorer, estimator: Any, data: Dataset) -> bool:
     Every second row gets another row's target, since all metrics agree on a perfect fit.
     """
     n_rows = data.table.n_rows
-    rows = np.linspace(0, n_rows - 1, min(n_rows, _COMPARED_ROWS)).astype(int)
+    rows = spaced_rows(n_rows, _COMPARED_ROWS)
     target_rows = np.where(np.arange(len(rows)) % 2, rows, rows[::-1])
     try:
         y = take_rows(data.y, target_rows)

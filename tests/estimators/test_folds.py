@@ -96,7 +96,7 @@ def test_a_target_that_wanders_gets_one_run_for_each_fold():
         _, test = default_folds(Ridge(), Dataset.check(X, target))[2]
         return 1 + (np.diff(test) > 1).sum()
 
-    assert n_runs(X[:, 0].cumsum()) == 1
+    assert n_runs(X[:, 1].cumsum()) == 1
     assert n_runs(y) == n_runs(np.sort(y)) == n_runs(y[X[:, 0].argsort()]) == 5
 
 

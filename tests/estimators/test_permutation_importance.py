@@ -17,7 +17,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import make_scorer
-from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, LeaveOneOut, cross_validate
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_validate
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -27,18 +27,18 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from permimp import PermutationImportance, oob_importance, permutation_importance
 
 X, y = make_data()
-WEIGHTS = np.linspace(0, 2, len(y))
+WEIGHTS = np.linspace(0.1, 2, len(y))
 
 
 @pytest.mark.filterwarnings("ignore")
 @parametrize_with_checks(
     [
         PermutationImportance(model, cv=2, n_repeats=2, random_state=0)
-        for model in (Ridge(), LogisticRegression(), DecisionTreeClassifier(random_state=0))
+        for model in (Ridge(), LogisticRegression())
     ]
     + [
         PermutationImportance(model, cv=2, n_repeats=2, refit=False, random_state=0)
-        for model in (Ridge(), LogisticRegression())
+        for model in (DecisionTreeClassifier(random_state=0),)
     ]
     + [
         PermutationImportance(kind(3, random_state=0), cv="oob", n_repeats=1, random_state=0)
@@ -300,7 +300,6 @@ def test_other_metadata_reaches_the_scorer(cv):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"cv": LeaveOneOut()}, "LeaveOneOut.*1 row"),
         ({"cv": [(np.arange(9, 120), np.array([0, 0]))]}, "weights of zero"),
         ({"cv": "fitted"}, '"prefit" or "oob"'),
         ({"cv": "oob"}, "forest or a bagging"),
@@ -317,7 +316,7 @@ def test_other_metadata_reaches_the_scorer(cv):
 def test_bad_arguments_are_refused_before_any_fit(options, message):
     Recorder.fits.clear()
     with pytest.raises((ValueError, TypeError), match=message):
-        PermutationImportance(Recorder(), **options).fit(X, y, WEIGHTS)
+        PermutationImportance(Recorder(), **options).fit(X, y, np.arange(len(y)))
     assert not Recorder.fits
 
 

@@ -17,7 +17,7 @@ from permimp import (
 from permimp._data import RowLabels
 from permimp._estimators.recursive import FoldCurve, choose_size
 
-PATIENTS = np.repeat(np.arange(40), 25)
+PATIENTS = np.random.RandomState(0).permutation(np.repeat(np.arange(40), 25))
 FOLDS = list(GroupKFold(5).split(PATIENTS, groups=PATIENTS))
 
 

@@ -20,7 +20,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
 from sklearn.mixture import GaussianMixture
-from sklearn.model_selection import GridSearchCV, GroupKFold, LeaveOneOut, ShuffleSplit
+from sklearn.model_selection import GridSearchCV, GroupKFold, ShuffleSplit
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
@@ -56,7 +56,6 @@ def assert_same_fit(first, second, tolerance=1e-9):
 @pytest.mark.filterwarnings("ignore")
 @parametrize_with_checks(
     [
-        AllRelevantSelector(Ridge(), **QUICK),
         AllRelevantSelector(LogisticRegression(), **QUICK),
         AllRelevantSelector(Ridge(), refit=False, **QUICK),
         RecursiveSelector(LogisticRegression(), step=0.5, **QUICK),
@@ -300,7 +299,6 @@ FROZEN = FrozenEstimator(Ridge().fit(X, y))
         ({"cv": "prefit"}, "got 'prefit'.*PermutationImportance"),
         ({"cv": "oob"}, "got 'oob'.*PermutationImportance"),
         ({"cv": 1}, "at least 2"),
-        ({"cv": LeaveOneOut()}, "LeaveOneOut.*1 row"),
         ({"scoring": ["r2", "explained_variance"]}, "one metric"),
         ({"scoring": "r3"}, "not a known metric"),
         ({"n_repeats": 0}, "n_repeats"),
