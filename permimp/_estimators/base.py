@@ -19,7 +19,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from permimp._data import Dataset, Groups, Table, as_table, find_named_column
 from permimp._models.rankers import qid_column, with_queries
 from permimp._models.wrappers import RESPONSES, may_take_nan, tags_of, unwrap
-from permimp._refitting.fitting import Trainer, warn_about_offsets
+from permimp._refitting.fitting import Trainer
+from permimp._scoring.scorers import routing_of_ndcg
 from permimp._utils.arrays import Array
 from permimp._utils.errors import warn
 from permimp._utils.seeds import make_cloneable
@@ -137,7 +138,6 @@ class BaseSelector(SelectorMixin, MetaEstimatorMixin, BaseEstimator):
         score_params = dict(routed["scorer"]["score"])
         fit_params = dict(routed["estimator"]["fit"]) if self._mode != "prefit" else {}
         split_params = dict(routed["splitter"]["split"]) if self._mode == "folds" else {}
-        warn_about_offsets(fit_params)
         data = _with_weights(data, score_params.pop("sample_weight", None))
         data = replace(data, params=score_params)
         return Trainer(
@@ -229,7 +229,11 @@ class BaseSelector(SelectorMixin, MetaEstimatorMixin, BaseEstimator):
             to_model.add(caller=method, callee=method)
         # A metric that the caller did not choose gets what the model's own score has asked for.
         own = self.scoring in (None, "auto")
-        scorer = check_scoring(model, allow_none=True) if own else check_scoring(None, self.scoring)
+        scorer = routing_of_ndcg(model, self.scoring)
+        if scorer is None:
+            scorer = (
+                check_scoring(model, allow_none=True) if own else check_scoring(None, self.scoring)
+            )
         return (
             MetadataRouter(owner=type(self).__name__)
             .add_self_request(self)

@@ -106,10 +106,6 @@ def scorers_before_fit(estimator: Any, scoring: Any, data: Dataset) -> list[Scor
     return resolve_scorers(Model(estimator), scoring, data, fitted=False)
 
 
-def warn_about_offsets(params: dict[str, Any]) -> None:
-    """``Trainer`` refuses offsets."""
-
-
 @dataclass(frozen=True)
 class Trainer:
     """Fits clones of an estimator. ``params`` go to each ``fit``, cut to its rows."""

@@ -251,17 +251,17 @@ def test_the_qid_column_is_always_kept(make, sorted_rows):
 
 
 @pytest.mark.parametrize("routing", [False, True])
-def test_an_offset_gets_a_warning(make, routing):
+def test_an_offset_is_refused(make, routing):
     model = pytest.importorskip("lightgbm").LGBMRegressor(n_estimators=9, n_jobs=1, verbose=-1)
     with config_context(enable_metadata_routing=routing):
         if routing:
             model.set_fit_request(init_score=True)
-        with pytest.warns(UserWarning, match="init_score reaches fit.*exposure as sample_weight"):
+        with pytest.raises(ValueError, match="init_score.*exposure as sample_weight"):
             make(model).fit(X, SIGNAL, init_score=np.zeros(len(X)))
 
 
-def test_an_offset_in_drop_column_gets_a_warning():
+def test_an_offset_in_drop_column_is_refused():
     model = make_pipeline(pytest.importorskip("xgboost").XGBRegressor(n_estimators=3, n_jobs=1))
     params = {"xgbregressor__base_margin": np.zeros(len(X))}
-    with pytest.warns(UserWarning, match="base_margin reaches fit"):
+    with pytest.raises(ValueError, match="base_margin"):
         drop_column_importance(model, X, SIGNAL, cv=2, params=params, feature_groups=[0])
