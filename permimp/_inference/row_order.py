@@ -77,7 +77,8 @@ class RowOrder:
         with np.errstate(all="ignore"):
             correlations = np.einsum("gi,gi->g", terms[:, :-1], following) / sums_of_squares
         correlations[~np.isfinite(correlations)] = 0
-        scores = correlations.clip(max=0) * np.sqrt(terms.shape[1] / np.mean(closeness**2))
+        spread = 1.0 if self.closeness is None else np.square(self.closeness).mean()
+        scores = np.minimum(correlations, 0) * np.sqrt(terms.shape[1] / spread)
 
         tested = np.flatnonzero(correlations >= _HARMLESS_CORRELATION)
         if len(tested):
@@ -103,6 +104,8 @@ def stretch_bounds(n_rows: int) -> Array:
 def stretch_sums(terms: Array) -> Array:
     """Sum arranged terms (groups × rows) over each stretch."""
     bounds = stretch_bounds(terms.shape[1])
+    if terms.shape[1] >= N_STRETCHES:
+        return np.add.reduceat(terms, bounds[:-1], axis=1)
     has_rows = np.diff(bounds) > 0
     sums = np.zeros((len(terms), N_STRETCHES))
     sums[:, has_rows] = np.add.reduceat(terms, bounds[:-1][has_rows], axis=1)

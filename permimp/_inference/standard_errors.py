@@ -23,7 +23,7 @@ from permimp._utils.arrays import Array, slices
 
 N_BATCHES = 97  # a prime, so that no common period of the rows lines up with the batches
 LEAST_LABELS = 5  # of ``groups``, for a standard error
-_AT_ONCE = 2**15  # terms, so that they stay in the cache
+_AT_ONCE = 2**16  # terms, so that they stay in the cache
 
 
 def has_enough_labels(labels: RowLabels | None) -> bool:
@@ -191,10 +191,14 @@ def effective_count(labels: Array) -> float:
 
 def moments(terms: Array) -> tuple[Array, Array]:
     """Return each group's sum of squares, and the skew of its sum."""
+    totals = np.zeros(len(terms))
+    cubes = np.zeros(len(terms))
     with np.errstate(all="ignore"):
-        totals = np.einsum("gi,gi->g", terms, terms)
-        scaled = terms * (1 / np.sqrt(totals))[:, None]  # so that the cubes do not overflow
-        skew = np.einsum("gi,gi,gi->g", scaled, scaled, scaled)
+        for rows in slices(terms.shape[1], _AT_ONCE):
+            squares = np.square(terms[:, rows])
+            totals += squares.sum(axis=1)
+            cubes += np.einsum("gi,gi->g", squares, terms[:, rows])
+        skew = cubes / totals**1.5
     return totals, np.where(np.isfinite(skew), skew, 0)
 
 

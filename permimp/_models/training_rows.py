@@ -134,7 +134,7 @@ def _ask_trees(model: Any, rows: _Rows) -> bool | None:
         if trees is None or not trees.counts:
             return None
         samples = trees.samples
-        is_in_order = samples is not None and max(map(np.max, samples)) < n_rows
+        is_in_order = samples is not None and n_rows / 2 <= max(map(np.max, samples)) < n_rows
         if not (is_in_order or 1 <= n_rows / trees.counts[0].sum() <= _MOST_ROWS_PER_COUNTED):
             return None
         X = rows.get() if X is None else X

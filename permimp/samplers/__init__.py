@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from permimp._data import Dataset, Encoding, as_array, check_length, find_named_column, label_codes
+from permimp._data import Dataset, Encoding, check_length, find_named_column, label_codes
+from permimp._data.dataset import as_labels
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count
 from permimp._utils.errors import listing
@@ -82,12 +83,12 @@ class Within(_Sampler):
         if callable(self.labels):
             labels = self.labels(data.table.rows())
             check_length("what the function of Within(labels) returns", labels, data.table.n_rows)
-            return label_codes(as_array(labels))
+            return label_codes(as_labels(labels))
         if np.isscalar(self.labels):
             column = find_named_column(self.labels, data, "Within(labels)")
             return data.table.codes(np.array([column]))
         check_length("Within(labels)", self.labels, data.n_given)
-        return label_codes(as_array(self.labels)[data.positions])
+        return label_codes(as_labels(self.labels)[data.positions])
 
     def _check(self, data: Dataset) -> None:
         self._labels(data)

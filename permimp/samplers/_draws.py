@@ -25,6 +25,7 @@ class Draws(ABC):
     crosses_units = True  # a row's donor may belong to another unit; see ``units``
     is_all_pairs = False  # the repeats give each row every donor that it can have; see ``scale``
     listed: Array | None = None  # all the donors, as (1 or groups, repeats, rows), if they are held
+    _last: Array | None = None  # the last repeat of shared donors, once it has been drawn
 
     @abstractmethod
     def stream(self, group: int) -> Iterator[Array]:
@@ -40,12 +41,15 @@ class Draws(ABC):
         streams = [self.stream(group) for group in ([0] if self.shared else groups)]
         for repeats in slices(self.n_repeats, size):
             if size == len(streams) == 1:  # a very tall table may have no room for a copy
-                yield repeats, next(streams[0]).astype(np.int32, copy=False)[None, None]
-                continue
-            donors = np.empty((len(streams), repeats.stop - repeats.start, self.n_rows), np.int32)
-            for stream, of_group in zip(streams, donors, strict=True):
-                for of_repeat in of_group:
-                    of_repeat[:] = next(stream)
+                donors = next(streams[0]).astype(np.int32, copy=False)[None, None]
+            else:
+                shape = (len(streams), repeats.stop - repeats.start, self.n_rows)
+                donors = np.empty(shape, np.int32)
+                for stream, of_group in zip(streams, donors, strict=True):
+                    for of_repeat in of_group:
+                        of_repeat[:] = next(stream)
+            if self.shared and repeats.stop == self.n_repeats:
+                self._last = donors[0, -1].copy()
             yield repeats, donors
 
     def within(self, rows: Array, group: int, seed: int) -> "Draws":
@@ -67,6 +71,8 @@ class Draws(ABC):
         """Return the donor of each row in the last repeat."""
         if self.listed is not None:
             return self.listed[0 if self.shared else group, -1]
+        if self._last is not None:
+            return self._last
         return next(islice(self.stream(group), self.n_repeats - 1, None))
 
     def scale(self, group: int, rows: slice, donors: Array) -> Array:
