@@ -32,16 +32,15 @@ _LEAST_LABELS_IN_FOLD = 3  # for an error of its own: two labels always get equa
 def join_folds(
     results: Sequence[ImportanceResult],
     folds: _Folds,
-    data: Any = None,
+    data: Dataset,
     *,
     of_learner: bool = False,
     outside_donors: Array | None = None,
-    notes: Sequence[str] = (),
 ) -> ImportanceResult:
     """Put the folds' results side by side, with one standard error for their mean.
 
     The error is for these fitted models on fresh rows, or with ``of_learner`` for a refit.
-    ``data`` has all the caller's rows, and ``notes`` are added to those that all folds have.
+    ``data`` has all the caller's rows.
     ``outside_donors`` marks the groups whose donors came from all rows, and not from the part.
     """
     first = results[0]
@@ -56,7 +55,7 @@ def join_folds(
         baseline=float(np.mean(_each(results, "baseline"))),
         scoring=first.scoring,
         algorithm=", ".join(dict.fromkeys(_each(results, "algorithm"))),
-        notes=[*common, *notes],
+        notes=common,
         folds=list(results),
         standard_error=errors.standard_error,
         row_importances=row_details and np.concatenate(_each(results, "row_importances")),
@@ -83,13 +82,13 @@ def _join_row_details(results: Sequence[ImportanceResult]) -> RowDetails | None:
 def _join_errors(
     results: Sequence[ImportanceResult],
     folds: _Folds,
-    data: Any,
+    data: Dataset,
     of_learner: bool,
     outside_donors: Array | None,
 ) -> Errors:
     parts = _each(results, "_errors")
     takes_mirror = parts[0].takes_mirror
-    labels = data.labels if isinstance(data, Dataset) else data
+    labels = data.labels
     held_out = np.concatenate([test for _, test in folds])
     reason = why_labels_are_too_few(labels and labels.take(held_out))
     lacking = [part.missing_because for part in parts if part.plain_variance is None]
@@ -101,12 +100,10 @@ def _join_errors(
         sampling = _pool_labels(parts, means, folds, labels, of_learner)
     else:
         sampling = _pool_separate(parts, _reuse(held_out))
-        if isinstance(data, Dataset):
-            stretches = _join_stretches(parts, means, folds, is_sorted_by_target(data))
-            groups = {name: np.array(columns) for name, columns in results[0].groups.items()}
-            by_row = bool(sampling.dof.min() * _ROWS_PER_UNIT >= len(np.unique(held_out)))
-            sampling = replace(sampling, stretches=stretches)
-            sampling = sampling.widened_for_order(data, groups, by_row)
+        stretches = _join_stretches(parts, means, folds, is_sorted_by_target(data))
+        groups = {name: np.array(columns) for name, columns in results[0].groups.items()}
+        by_row = bool(sampling.dof.min() * _ROWS_PER_UNIT >= len(np.unique(held_out)))
+        sampling = replace(sampling, stretches=stretches).widened_for_order(data, groups, by_row)
     if outside_donors is not None:
         sampling = with_outside_donors(sampling, means.mean(axis=0), outside_donors)
     variance = sampling.variance * _training_factor(folds, of_learner)
