@@ -73,6 +73,7 @@ def narrow(n_rows=10000):
     )
 
 
+@cache
 def narrow_forest():
     X, y = narrow()
     X_fit, X, y_fit, y = train_test_split(X, y, test_size=0.3, random_state=1, stratify=y)

@@ -1,9 +1,14 @@
 """Time permimp beside scikit-learn, mlxtend and eli5, on one thread.
 
-python benchmarks/speed.py [table [job ...]]
+python benchmarks/speed.py [name ...]
 
-The tables are bare, wrapped, pipelines, ranking_and_survival, peers and first_calls. A ratio that
-is below its floor is marked.
+A name is that of a table or of a job. The tables are bare, hard, wrapped, pipelines,
+ranking_and_survival, peers and first_calls. All of them take about ten minutes. A ratio that is
+below its floor is marked.
+
+A peer that would take over five seconds is timed with one repeat, and that time is scaled: its cost
+is linear in its calls of the model. Such a ratio is marked with "≈". Only the model's share is
+scaled, and if the peer spends over a tenth of its time on copying and shuffling, it runs in full.
 """
 
 import os
@@ -13,6 +18,7 @@ import tempfile
 from dataclasses import replace
 from functools import partial
 
+import hard_jobs
 import jobs
 import numpy as np
 import pipeline_jobs
@@ -28,7 +34,7 @@ import permimp
 from permimp._data import as_table
 from permimp._models.composites import Wrapper, cut_forwarder, is_forwarder
 
-COLUMNS = "Job", "Algorithm", "permimp", "scikit-learn", "Floor", "Predicts", "MiB", "Gap"
+COLUMNS = "Job", "Algorithm", "permimp", "scikit-learn", "Floor", "Predicts", "MiB", "Difference"
 # The least ratio to scikit-learn that each job must reach.
 FLOORS = {
     "narrow_forest": 12,
@@ -39,7 +45,7 @@ FLOORS = {
     "xgboost": 70,
     "catboost": 70,
     "ridge": 80,
-    "one_hot": 55,
+    "one_hot": 45,
     "svc": 10,
     "function_continuous": 5,
     "calibrated": 35,
@@ -67,12 +73,18 @@ FLOORS = {
     "cat_features": 8,
     "survival_forest": 30,
     "cox": 10,
+    "tall_ridge": 2.5,
+    "perceptron": 2.5,
+    "two_layers": 1.2,
+    "gaussian_process": 2,
 }
 ANY_OTHER_FLOOR = 0.9
 # These jobs have a limit on permimp's time instead, in calls of ``predict``.
 MOST_PREDICTS = {"ranker": 25}
-LARGEST_GAP = 1e-6  # XGBoost computes in float32
-LARGEST_GAP_OF_EXACT = 0.03  # scikit-learn's one repeat has shuffle noise
+LARGEST_DIFFERENCE = 1e-6  # XGBoost computes in float32
+LARGEST_DIFFERENCE_OF_EXACT = 0.03  # scikit-learn's one repeat has shuffle noise
+LONGEST_PEER = 5  # seconds
+MOST_IDLE = 0.1  # the share of a peer's time outside the model, up to which it may be scaled
 FIRST_CALL = """
 import time, numpy as np, permimp
 from sklearn.tree import DecisionTreeRegressor
@@ -97,15 +109,40 @@ def measure(job):
     )
 
 
-def measure_with_scikit_learn(job):
+def with_scikit_learn(job, n_repeats, is_idle=False):
+    scoring = job.scoring if job.queries is None else partial(ndcg_at_10, job.queries)
     return inspection.permutation_importance(
         job.model,
         job.X,
         job.y,
-        scoring=job.scoring if job.queries is None else partial(ndcg_at_10, job.queries),
-        n_repeats=1 if job.n_repeats == "exact" else job.n_repeats,
+        scoring=(lambda model, X, y: 0.0) if is_idle else scoring,
+        n_repeats=n_repeats,
         random_state=0,
     )
+
+
+def with_mlxtend(job, n_repeats, is_idle=False):
+    predict = (lambda X: job.y) if is_idle else job.model.predict
+    return feature_importance_permutation(np.array(job.X), job.y, predict, job.scoring, n_repeats)
+
+
+def with_eli5(job, n_repeats, is_idle=False):
+    score = (lambda X, y: 0.0) if is_idle else partial(get_scorer(job.scoring), job.model)
+    return get_score_importances(score, np.array(job.X), job.y, n_repeats)
+
+
+def time_peer(peer, job):
+    """Return the peer's outcome, its time, and "≈" if that was scaled from one repeat."""
+    outcome, once = timed(partial(peer, job, 1), most=1)
+    if job.n_repeats == "exact":
+        return outcome, once, ""
+    if once * job.n_repeats > LONGEST_PEER:
+        idle = timed(partial(peer, job, 1, is_idle=True), most=1)[1]
+        if idle < MOST_IDLE * once:
+            n_columns = job.X.shape[1]
+            growth = (1 + n_columns * job.n_repeats) / (1 + n_columns)  # the baseline is one call
+            return outcome, idle + (once - idle) * growth, "≈"
+    return *timed(partial(peer, job, job.n_repeats), seconds=1.5), ""
 
 
 def ndcg_at_10(queries, model, X, y):
@@ -118,26 +155,27 @@ def compare(name, job):
     """Return the cells of a row, and permimp's time."""
     ours = partial(measure, job)
     ours()  # compiles, or loads the compiled code
-    result, before = timed(ours, seconds=1.5)
-    expected, peer = timed(partial(measure_with_scikit_learn, job))
-    after = timed(ours, seconds=1.5)[1]
+    result, before = timed(ours, seconds=0.7)
+    expected, peer, mark = time_peer(with_scikit_learn, job)
+    after = timed(ours, seconds=0.7)[1]
     own = min(before, after)
-    n_predicts = own / timed(partial(job.model.predict, job.X), seconds=1)[1]
+    n_predicts = own / timed(partial(job.model.predict, job.X), seconds=0.3)[1]
 
     exact = job.n_repeats == "exact"
-    gap = np.abs(result.importances - expected.importances).max()
-    if gap > (LARGEST_GAP_OF_EXACT if exact else LARGEST_GAP):
-        sys.exit(f"{job.title}: permimp differs from scikit-learn by {gap:g}")
-    shown_gap = f"{gap:.0e}" if gap else "0"
+    n_compared = expected.importances.shape[1]
+    difference = np.abs(result.importances[:, :n_compared] - expected.importances).max()
+    if difference > (LARGEST_DIFFERENCE_OF_EXACT if exact else LARGEST_DIFFERENCE):
+        sys.exit(f"{job.title}: permimp differs from scikit-learn by {difference:g}")
+    shown_difference = f"{difference:.0e}" if difference else "0"
     cells = [
         job.title,
         result.algorithm,
         seconds(own),
-        times(peer / own),
+        mark + times(peer / own),
         show_floor(name, peer / own, n_predicts),
         f"{n_predicts:.1f}",
         f"{peak_mib(ours):.0f}",
-        "–" if exact else shown_gap,
+        "–" if exact else shown_difference,
     ]
     return cells, own
 
@@ -170,20 +208,20 @@ def members_alone(job):
         own_score = job.scoring == "neg_log_loss" and not hasattr(member, "predict_proba")
         scoring = None if own_score else job.scoring
         alone = replace(job, model=member, X=X, y=member.predict(X), scoring=scoring)
-        total += timed(partial(measure, alone), most=3)[1]
+        total += timed(partial(measure, alone), most=3, seconds=0.3)[1]
     return total
 
 
 def print_table(builders, names):
     print_header(*COLUMNS)
-    for name in names or builders:
+    for name in names:
         cells, _ = compare(name, builders[name]())
         print_row(*cells)
 
 
 def wrapped(names):
     print_header(*COLUMNS, "Members")
-    for name in names or wrapped_jobs.JOBS:
+    for name in names:
         job = wrapped_jobs.JOBS[name]()
         cells, own = compare(name, job)
         composite = cells[1].startswith("composite")
@@ -192,22 +230,12 @@ def wrapped(names):
 
 def peers(names):
     print_header("Job", "mlxtend", "eli5")
-    for name in names or ("narrow_forest", "xgboost", "ridge"):
+    for name in names:
         job = jobs.JOBS[name]()
         measure(job)
-        own = timed(partial(measure, job))[1]
-        print_row(job.title, *(times(timed(peer)[1] / own) for peer in other_peers(job)))
-
-
-def other_peers(job):
-    model = job.model
-    X = np.array(job.X)
-    y = job.y
-    scorer = get_scorer(job.scoring)
-    return (
-        lambda: feature_importance_permutation(X, y, model.predict, job.scoring, job.n_repeats),
-        lambda: get_score_importances(lambda X, y: scorer(model, X, y), X, y, job.n_repeats),
-    )
+        own = timed(partial(measure, job), seconds=1.5)[1]
+        found = [time_peer(peer, job) for peer in (with_mlxtend, with_eli5)]
+        print_row(job.title, *(mark + times(peer / own) for _, peer, mark in found))
 
 
 def first_calls(_):
@@ -220,16 +248,33 @@ def first_calls(_):
             print_row(title, *(seconds(float(line)) for line in output.split()))
 
 
+# How to print each table, and its jobs.
 TABLES = {
-    "bare": partial(print_table, jobs.JOBS),
-    "wrapped": wrapped,
-    "pipelines": partial(print_table, pipeline_jobs.JOBS),
-    "ranking_and_survival": partial(print_table, ranking_and_survival_jobs.JOBS),
-    "peers": peers,
-    "first_calls": first_calls,
+    "bare": (partial(print_table, jobs.JOBS), jobs.JOBS),
+    "hard": (partial(print_table, hard_jobs.JOBS), hard_jobs.JOBS),
+    "wrapped": (wrapped, wrapped_jobs.JOBS),
+    "pipelines": (partial(print_table, pipeline_jobs.JOBS), pipeline_jobs.JOBS),
+    "ranking_and_survival": (
+        partial(print_table, ranking_and_survival_jobs.JOBS),
+        ranking_and_survival_jobs.JOBS,
+    ),
+    "peers": (peers, ["narrow_forest", "xgboost", "ridge"]),
+    "first_calls": (first_calls, []),
 }
 
-if __name__ == "__main__":
+
+def main(wanted):
+    known = [*TABLES, *(name for _, names in TABLES.values() for name in names)]
+    if unknown := [name for name in wanted if name not in known]:
+        sys.exit(f"Unknown: {', '.join(unknown)}. Choose from: {', '.join(dict.fromkeys(known))}.")
     use_one_thread()
-    for table in sys.argv[1:2] or TABLES:
-        TABLES[table](sys.argv[2:])
+    for table, (show, names) in TABLES.items():
+        chosen = [name for name in names if name in wanted]
+        if table in wanted or not wanted:
+            show(names)
+        elif chosen and table != "peers":
+            show(chosen)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

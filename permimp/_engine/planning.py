@@ -19,6 +19,7 @@ from permimp.samplers._draws import Draws, EveryDonor
 
 _BYTES_PER_ROW = 96  # for y, the outputs, the positions and the sums of one group
 _DONOR_BYTES = 4
+_STREAM_REPEATS = 3  # a stream of donors takes the room of so many repeats
 _SUM_BYTES = 12  # a row's running sum for one group, and half as much again while it is finished
 _MOST_TASKS = 32
 _MOST_SPANS = 8
@@ -81,7 +82,7 @@ class Plan:
 def with_listed_draws(job: Job) -> Job:
     """Draw the donors once for all tasks, if there is room for them."""
     most_repeats = _per_chunk(job, _DONOR_BYTES * job.n_rows, Share.DONORS)
-    return replace(job, draws=job.draws.kept(most_repeats))
+    return replace(job, draws=job.draws.kept(most_repeats + _STREAM_REPEATS))
 
 
 def make_plan(job: Job, n_workers: int) -> Plan:
@@ -131,9 +132,7 @@ def _can_use_terms(job: Job, compiled: bool) -> bool:
     if job.meets_every_donor:
         return additive.plain or job.n_predictions > _WORTH_COMPILING
     plain_shuffles = job.draws.shared and job.draws.units(0) is None and not job.per_row
-    # Compiled code holds two cache lines for each row, and a linear model needs no copy of X.
-    has_room = job.n_rows <= _per_chunk(job, 2 * 8 * LINE, Share.DONORS, copies=2)
-    return plain_shuffles and has_room and compiled
+    return plain_shuffles and compiled
 
 
 def _count_spans(job: Job) -> int:

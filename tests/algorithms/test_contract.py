@@ -471,13 +471,17 @@ def test_many_rows_and_columns_cross_every_block_boundary():
     assert_like_brute(model, X, y, "trees", n_repeats=2)
 
 
-@pytest.mark.parametrize("scoring", ["r2", "neg_mean_squared_error"])
-def test_the_compiled_path_for_large_linear_jobs(scoring):
-    X, y = make_data(n=3000, p=43)  # the kernel takes 8 columns at a time, so 3 are left over
+@pytest.mark.parametrize(
+    ("scoring", "memory"), [("r2", 1024), ("r2", 0.1), ("neg_mean_squared_error", 1024)]
+)
+def test_the_compiled_paths_for_large_linear_jobs(scoring, memory, monkeypatch):
+    monkeypatch.setattr("permimp._engine.planning._WORTH_COMPILING", 0)
+    X, y = make_data(n=300, p=11)  # the kernel takes 8 columns at a time, so 3 are left over
     X[:, 7] = 3
     model = linear_model.Ridge().fit(X, y)
-    options = {"scoring": scoring, "n_repeats": 85}
-    result = assert_like_brute(model, X, y, "linear", sample_weight=X[:, 1] ** 2, **options)
+    options = {"scoring": scoring, "n_repeats": 35}
+    with config_context(working_memory=memory):
+        result = assert_like_brute(model, X, y, "linear", sample_weight=X[:, 1] ** 2, **options)
     assert not result.importances[7].any()
 
 

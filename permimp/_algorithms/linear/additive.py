@@ -31,7 +31,8 @@ _SUM_ERROR = 8  # how many rounding errors the model's sum may be off, relative 
 _FLOAT32_HUGE_RATIO = 4  # since float32 has few digits to spare
 _LARGEST_STEP = 1e-12
 _LEAST_SPAN = 2**10  # rows
-_TURNED_ROWS = 512  # turning X over is slow unless a piece fits in the cache
+_TURNED_VALUES = 2**15  # turning X over is slow unless a piece fits in the cache
+_TURNED_ROWS = 512  # at least
 _FEW_ROWS = 1 / 4  # of the table; if fewer take part, only their terms are computed
 _RARE = 1 / 10  # of the terms; if fewer are not 0, only the rows that they touch are computed
 
@@ -129,9 +130,7 @@ class Linear(RawScoreAlgorithm):
         if sparse.issparse(self._X) or any(len(group) != 1 for group in groups):
             return self._terms(self._X, groups)[0]
         columns = np.concatenate(groups)
-        adjacent = (np.diff(columns) == 1).all()  # then a view of X will do
-        values = self._X[:, columns[0] : columns[-1] + 1] if adjacent else self._X[:, columns]
-        return (values * self._weights[columns, 0]).T
+        return (_columns(self._X, columns) * self._weights[columns, 0]).T
 
     def shapley(
         self, groups: Sequence[Array], rows: Array, donors: Array, coalitions: Any
@@ -229,14 +228,19 @@ class ColumnTerms(Linear):
         return terms
 
 
+def _columns(X: Array, columns: Array) -> Array:
+    """Pick some columns, without a copy if they are adjacent."""
+    return X[:, columns[0] : columns[-1] + 1] if (np.diff(columns) == 1).all() else X[:, columns]
+
+
 def _dense_terms(X: Array, weights: Array, groups: Sequence[Array]) -> Array:
     terms = np.empty((weights.shape[1], len(groups), len(X)))
     if any(len(group) == 1 for group in groups):
         # All single columns at once. The places of the other groups are overwritten below.
         columns = np.array([group[0] if len(group) else 0 for group in groups])
         factors = weights[columns].T[..., None]
-        for rows in slices(len(X), _TURNED_ROWS):
-            np.multiply(X[rows, columns].T, factors, out=terms[..., rows])
+        for rows in slices(len(X), max(_TURNED_ROWS, _TURNED_VALUES // X.shape[1])):
+            np.multiply(_columns(X[rows], columns).T, factors, out=terms[..., rows])
     # Unlike BLAS, einsum gives equal rows equal sums, so a constant group changes nothing.
     for k, group in enumerate(groups):
         if len(group) != 1:

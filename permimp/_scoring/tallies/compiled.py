@@ -86,3 +86,44 @@ def add_squared_rises(
                     sums = influence[first + g, start : start + _PIECE]
                     for i in range(len(sums)):
                         sums[i] += pairs[np.uint64(start + i), 1, g]
+
+
+@compiled(fastmath={"reassoc"})
+def add_squared_rises_of_one(
+    term: Array,
+    errors: Array,
+    weights: Array,
+    factor: float,
+    mass: Array,
+    donors: Array,
+    drops: Array,
+    influence: Array,
+) -> tuple[float, float]:
+    """The same for one group, where there are too many rows to give each its cache lines.
+
+    ``influence`` may be empty. Return the squares and the cross product.
+    """
+    squares = 0.0
+    cross = 0.0
+    rises = np.empty(_PIECE)
+    for start in range(0, len(term), _PIECE):
+        for repeat in range(len(donors)):
+            # The donors have short loops of their own, so that many wait for the memory at once.
+            drawn = donors[repeat, start : start + _PIECE]
+            for k in range(len(drawn)):
+                rises[k] = term[np.uint32(drawn[k])]
+            drop = 0.0
+            for k in range(len(drawn)):
+                i = np.uint64(start + k)
+                change = rises[k] - term[i]
+                rises[k] = factor * weights[i] * change * (change + 2 * errors[i])
+                drop += rises[k]
+                squares += rises[k] * rises[k]
+                cross += rises[k] * mass[i]
+            drops[repeat] += drop
+            if len(influence):
+                for k in range(len(drawn)):
+                    influence[np.uint64(start + k)] += rises[k]
+                for k in range(len(drawn)):
+                    influence[np.uint32(drawn[k])] += rises[k]
+    return squares, cross

@@ -9,10 +9,12 @@ from permimp._inference.standard_errors import SamplingVariance, without_double_
 from permimp._scoring.metrics.metric import Metric, Statistic
 from permimp._scoring.tallies.base import Scope, Summary, Tally
 from permimp._utils.arrays import LINE, Array, aligned_zeros, slices
+from permimp._utils.memory import Share, items_per_chunk
 from permimp.samplers._draws import EveryDonor
 
 _AT_ONCE = 2**15  # numbers that are worked on together, so that they stay in the cache
 _MOST_ROWS = 2**16  # at a time, so that the copies of a tall block stay small
+_LINES_BYTES = 2 * 8 * LINE  # that each row takes, if groups are scored side by side
 _ROUNDING = 1e-13  # of a score, relative to its size
 
 
@@ -106,6 +108,12 @@ class RowTally(ScoreTally):
             self.sums.add(rises, groups, donors, rows)
 
     def add_terms(self, terms: Array, additive: Additive) -> None:
+        if terms.shape[1] <= items_per_chunk(_LINES_BYTES, Share.BUFFER):
+            self._add_terms_side_by_side(terms)
+        else:
+            self._add_terms_in_turn(terms)
+
+    def _add_terms_side_by_side(self, terms: Array) -> None:
         from permimp._scoring.tallies.compiled import add_squared_rises
 
         errors, factor = self._errors()
@@ -118,6 +126,23 @@ class RowTally(ScoreTally):
         mass = np.require(self.mass, requirements=["C", "W"])
         add_squared_rises(terms, errors, weights, mass, donors, room, drops, *sums)
         self.totals["drops"][:, self.repeats] += drops
+
+    def _add_terms_in_turn(self, terms: Array) -> None:
+        from permimp._scoring.tallies.compiled import add_squared_rises_of_one
+
+        errors, factor = self._errors()
+        donors = np.ascontiguousarray(self.donors[0], dtype=np.int32)
+        for group, term in enumerate(terms):
+            drops = np.zeros(len(donors))
+            influence = self.totals["influence"][group] if self.sums else np.zeros(0)
+            term = np.ascontiguousarray(term)
+            squares, cross = add_squared_rises_of_one(
+                term, errors, self.rule.weights, factor, self.mass, donors, drops, influence
+            )
+            self.totals["drops"][group, self.repeats] += drops
+            if self.sums:
+                self.totals["squares"][group] += squares
+                self.totals["cross"][group] += cross
 
     def _errors(self) -> tuple[Array, float]:
         """Return each row's error, and the factor on its square."""
