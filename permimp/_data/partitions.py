@@ -58,8 +58,12 @@ class Partitions:
 
     def delayed(self) -> list[tuple[Any, Any, Any]]:
         """Return X, y and the weights of each partition, as tasks."""
-        weights = [None] * self.X.npartitions if self.weights is None else self.weights.to_delayed()
-        return list(zip(self.X.to_delayed(), self.y.to_delayed(), weights, strict=True))
+        # Dask's optimiser joins small files, and would join more of them for y than for X.
+        X, y, weights = (
+            [None] * self.X.npartitions if part is None else part.to_delayed(optimize_graph=False)
+            for part in (self.X, self.y, self.weights)
+        )
+        return list(zip(X, y, weights, strict=True))
 
     def take(self, rows: Array) -> Any:
         """Return a task that gives these rows, which must ascend, as a ``Dataset``."""

@@ -3,12 +3,15 @@
 The rows are put in a random order. A *step* is a count of the first rows, and of repeats. Each
 round is a plain measurement of some groups at one step, so it has the usual errors. A group whose
 interval is too wide moves on to the step that should suffice, and its earlier values are dropped.
+
+Once the rows are used up, repeats are added. They only remove the noise of shuffling. If the rows
+are too few to reach ``tol`` at all, a group stops when that noise is under ``tol``.
 """
 
 import sys
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -27,8 +30,10 @@ _FIRST_ROWS_IN_TIME = 32  # with max_time, since the first round cannot be cut s
 _LEAST_LABELS = 30  # of ``groups``, in a step
 _SIGHTINGS = 8  # a group stops only once its rare values should have been seen so often
 _LEAST_SIGHTINGS = 3  # with fewer, its interval has no bounds
-_LONGEST_JUMP = 16  # times the rows; an estimate from far fewer is not trusted
+_LONGEST_JUMP = 8  # times the rows; an estimate from far fewer is not trusted
 _SPARE_ROWS = 1.1  # times those that seem to suffice, since a second try costs more
+_LEAST_GROWTH = 1.5  # from the first step to the second
+_STOPPING_ALLOWANCE = 1.05  # on the error of a group that stops early; tuned by simulation
 _CHECKS = 2  # a round also predicts its rows so often for the baseline and the checks
 
 _MISSED_TOL = "These groups did not reach tol"
@@ -75,7 +80,7 @@ def measure_in_rounds(
             bar.set_postfix(open=n_open)
             step, chosen = progress.next_round(clock.predictions_left())
 
-    results = [_join(inputs, progress, metric) for metric in range(progress.n_metrics)]
+    results = [_join(inputs, progress, metric) for metric in range(len(progress.means))]
     if options.max_time is not None:
         for result in results:
             result.notes.append(_BY_THE_CLOCK)
@@ -136,7 +141,7 @@ def _random_order(inputs: CheckedInputs, rng: np.random.RandomState) -> Array:
 
 
 def _make_steps(inputs: CheckedInputs, options: ShuffleOptions, order: Array) -> list[_Step]:
-    """Double the rows until they are used up, and then take all the repeats."""
+    """Double the rows until they are used up, and then the repeats."""
     data = inputs.data
     least = _FIRST_ROWS if options.max_time is None else _FIRST_ROWS_IN_TIME
     classes = _classes(inputs)[order]
@@ -149,11 +154,15 @@ def _make_steps(inputs: CheckedInputs, options: ShuffleOptions, order: Array) ->
         ends = 1 + np.flatnonzero(np.diff(data.labels.codes[order], append=-1))
         least = max(least, ends[:_LEAST_LABELS][-1])
 
-    steps = []
-    while 2 * (count := ends[ends.searchsorted(min(least, len(order)))]) <= len(order):
-        steps.append(_Step(int(count), 1))
-        least = 2 * count
-    return list(dict.fromkeys([*steps, _Step(len(order), 1), _Step(len(order), options.n_repeats)]))
+    counts = [len(order)]
+    while counts[0] / 2 >= _LEAST_GROWTH * least:
+        counts.insert(0, counts[0] // 2)
+    if len(order) >= _LEAST_GROWTH * least:
+        counts.insert(0, least)
+    repeats = [2**k for k in range(int(options.n_repeats).bit_length() - 1)] + [options.n_repeats]
+    steps = [_Step(int(ends[ends.searchsorted(count)]), 1) for count in counts]
+    steps += [_Step(len(order), n_repeats) for n_repeats in repeats]
+    return list(dict.fromkeys(steps))
 
 
 class _Rarities(NamedTuple):
@@ -180,48 +189,53 @@ class _Clock:
     """Tells how much more can be predicted before ``max_time``, at the pace of the last round."""
 
     def __init__(self, max_time: float | None) -> None:
-        self._deadline = time.perf_counter() + (max_time or np.inf)
+        self._deadline = perf_counter() + (max_time or np.inf)
         self._started = 0.0
         self._pace = 0.0  # predictions in a second
 
     def start_round(self) -> None:
-        self._started = time.perf_counter()
+        self._started = perf_counter()
 
     def end_round(self, n_predictions: float) -> None:
-        seconds = max(time.perf_counter() - self._started, sys.float_info.epsilon)
+        seconds = max(perf_counter() - self._started, sys.float_info.epsilon)
         self._pace = n_predictions / seconds
 
     def predictions_left(self) -> float:
-        return self._pace * (self._deadline - time.perf_counter())
+        return self._pace * (self._deadline - perf_counter())
 
 
 class _Progress:
     """What is known of each group so far, and what to measure next."""
 
     def __init__(self, steps: list[_Step], rarities: _Rarities, options: ShuffleOptions) -> None:
-        self.sizes = np.array([step.n_rows for step in steps])
-        self.efforts = np.array([step.n_rows * step.n_repeats for step in steps])
+        self.sizes, self.repeats = np.transpose(steps)
+        self.efforts = self.sizes * self.repeats
         self.rarities = rarities
-        self._options = options
+        self._tol = options.tol or 0.0
+        self._is_timed = options.max_time is not None
+        least_rows = _SIGHTINGS * np.maximum(rarities.of_groups, rarities.of_rows)
+        self._least_step = self.sizes.searchsorted(np.minimum(least_rows, self.sizes[-1]))
+
         n_groups = len(rarities.of_groups)
-        self.reached = np.zeros(n_groups, dtype=int)  # the step of each group
         self.rounds: list[list[ImportanceResult]] = []  # each has one result per metric
         self.last_round = np.zeros(n_groups, dtype=int)
         self.place = np.zeros(n_groups, dtype=int)  # in that round
-
-    @property
-    def n_metrics(self) -> int:
-        return len(self.rounds[0])
+        self.step = np.zeros(n_groups, dtype=int)  # of that round
+        self._noise_shares = np.ones(n_groups)
 
     def record(self, step: int, groups: Array, results: list[ImportanceResult]) -> None:
+        if self.repeats[step] == 1:
+            self._noise_shares[groups] = np.max([_noise_shares(each) for each in results], axis=0)
+        if self.sizes[step] < self.sizes[-1]:
+            results = [_widened(result) for result in results]
         if not self.rounds:
             self.means = np.empty((len(results), len(groups)))
             self._half_widths = np.empty_like(self.means)
         self.means[:, groups] = [result.importances_mean for result in results]
         self._half_widths[:, groups] = [_half_widths(result) for result in results]
-        self.reached[groups] = step
         self.last_round[groups] = len(self.rounds)
         self.place[groups] = np.arange(len(groups))
+        self.step[groups] = step
         self.rounds.append(results)
 
     def _widths(self) -> Array:
@@ -230,17 +244,27 @@ class _Progress:
             widths = self._half_widths / _largest(self.means)
         return np.where(self._half_widths > 0, widths, 0).max(axis=0)
 
-    def _least_rows(self) -> Array:
-        least = _SIGHTINGS * np.maximum(self.rarities.of_groups, self.rarities.of_rows)
-        return np.minimum(least, self.sizes[-1])
+    def _suffices(self, target: float) -> Array:
+        """Tell, as groups × steps, which steps should be enough for the target."""
+        groups = np.arange(len(self.step))
+        noise = self._noise_shares[:, None] / self.efforts
+        variance = noise + (1 - self._noise_shares[:, None]) / self.sizes
+        scale = np.square(self._widths()) / variance[groups, self.step]
+        is_later = np.arange(len(self.sizes)) > self.step[:, None]
+        most = np.where(is_later, target**2 / _SPARE_ROWS, target**2)
+        suffices = scale[:, None] * variance <= most
 
-    def _has_seen_all(self) -> Array:
-        return self.sizes[self.reached] >= self._least_rows()
+        # If the rows are too few for the target, it is enough that the noise is under it.
+        with np.errstate(invalid="ignore"):
+            is_quiet = (scale[:, None] * noise <= most) & (self.sizes == self.sizes[-1])
+        suffices = np.where(suffices.any(axis=1, keepdims=True), suffices, is_quiet)
+        suffices[:, -1] = True
+        return suffices & (np.arange(len(self.sizes)) >= self._least_step[:, None])
 
     def is_open(self) -> Array:
-        tol = self._options.tol
-        is_done = self._has_seen_all() & (tol is not None and self._widths() <= tol)
-        return ~is_done & (self.reached < len(self.sizes) - 1)
+        if not self._tol:
+            return self.step < len(self.sizes) - 1
+        return ~self._suffices(self._tol)[np.arange(len(self.step)), self.step]
 
     def next_round(self, most_predictions: float) -> tuple[int, Array]:
         """Return the next step and its groups, which are none when all is done."""
@@ -248,46 +272,63 @@ class _Progress:
         if not is_open.any():
             return 0, np.arange(0)
 
-        widths = self._widths()
-        target = self._options.tol or 0.0
-        if self._options.max_time is not None:  # the widest go first
+        widths = np.where(self.step < self._least_step, np.inf, self._widths())
+        target = self._tol
+        if self._is_timed:  # the widest go first
             target = max(target, widths[is_open].max() / 2)
-            is_open &= (widths >= target) | ~self._has_seen_all()
-        wanted = self._steps_for(widths, target)
+            is_open &= widths >= target
+        wanted = self._steps_for(target)
         step = int(wanted[is_open].min())
         groups = np.flatnonzero(is_open & (wanted == step))
 
-        # If time is short, take fewer groups, or else a smaller step.
-        priority = np.where(self._has_seen_all(), widths, np.inf)
-        groups = groups[np.argsort(-priority[groups], kind="stable")]
+        # If time is short, take a smaller step or fewer groups.
         while step > 0 and most_predictions < (1 + _CHECKS) * self.efforts[step]:
             step -= 1
-        groups = groups[self.reached[groups] < step]
+        groups = groups[self.step[groups] < step]
         room = min(most_predictions / self.efforts[step] - _CHECKS, len(groups))
-        return step, np.sort(groups[: max(int(room), 0)])
+        widest_first = groups[np.argsort(-widths[groups], kind="stable")]
+        return step, np.sort(widest_first[: max(int(room), 0)])
 
-    def _steps_for(self, widths: Array, target: float) -> Array:
-        """Return the step at which each group should reach the target.
+    def _steps_for(self, target: float) -> Array:
+        """Return the next step of each group: the first that suffices, or the longest jump."""
+        last = len(self.sizes) - 1
+        most_rows = _LONGEST_JUMP * self.sizes[self.step]
+        furthest = np.where(most_rows < self.sizes[-1], self.sizes.searchsorted(most_rows), last)
+        if not self._is_timed:  # with a clock, the pace of a much smaller round says too little
+            furthest = np.maximum(furthest, self._least_step)
+        wanted = np.minimum(self._suffices(target).argmax(axis=1), furthest)
+        return wanted.clip(self.step + 1, last)
 
-        An interval narrows with the root of the number of rows.
-        """
-        sizes = self.sizes[self.reached]
-        with np.errstate(divide="ignore", invalid="ignore"):
-            factors = np.nan_to_num(_SPARE_ROWS * np.square(widths / target), nan=np.inf)
-        rows = np.maximum(sizes * np.minimum(factors, _LONGEST_JUMP), self._least_rows())
-        if self._options.max_time is not None:  # the pace of a much smaller round says little
-            rows = np.minimum(rows, sizes * _LONGEST_JUMP)
-        # A jump that was cut short only estimates better, so it needs no repeats.
-        rows = np.where(factors > _LONGEST_JUMP, np.minimum(rows, self.sizes[-1]), rows)
-        wanted = self.sizes.searchsorted(rows)
-        return wanted.clip(self.reached + 1, len(self.sizes) - 1)
+
+def _widened(result: ImportanceResult) -> ImportanceResult:
+    """Allow for stopping early: rows that happen to show a small error are likelier to stop."""
+    if result.standard_error is None:
+        return result
+    wider = _STOPPING_ALLOWANCE * result.standard_error
+    errors = replace(result._errors, standard_error=wider)
+    return replace(result, standard_error=wider, _errors=errors)
+
+
+def _noise_shares(result: ImportanceResult) -> Array:
+    """Return the most that endless repeats could take off the variance of one, as a share.
+
+    The rises of the pairs vary by their row, by their donor, and by the noise. The errors differ
+    from that by how the first two covary, which shows how large these are at the least.
+    """
+    errors = result._errors
+    if errors.standard_error is None or errors.noise is None:
+        return np.ones(len(result.names))
+    variance = np.square(errors.standard_error)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        shares = (errors.noise - np.abs(variance - errors.noise)) / variance
+    return np.nan_to_num(shares, nan=1).clip(0, 1)
 
 
 def _join(inputs: CheckedInputs, progress: _Progress, metric: int) -> ImportanceResult:
     """Take each group from its last round. The baseline is that of the round with most rows."""
     parts = [progress.rounds[number][metric] for number in progress.last_round]
     used = [progress.rounds[number][metric] for number in np.unique(progress.last_round)]
-    n_rows = progress.sizes[progress.reached]
+    n_rows = progress.sizes[progress.step]
     largest = parts[n_rows.argmax()]
 
     errors = _join_errors([part._errors for part in parts], progress.place)
