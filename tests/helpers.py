@@ -1,6 +1,7 @@
 """Data and plain reference computations for the tests."""
 
 import warnings
+from unittest import mock
 
 import numpy as np
 from hypothesis import currently_in_test_context, reject
@@ -55,7 +56,9 @@ def assert_same(result, expected, tolerance=1e-9):
 def assert_like_brute(model, X, y, algorithm, *, expect=None, tolerance=1e-9, **options):
     """The contract of every algorithm: the numbers of "brute", and their standard errors."""
     options = {"random_state": 0, "n_repeats": 3} | options
-    with warnings.catch_warnings():
+    # Most tests measure the training rows, whose errors would else be withheld.
+    any_rows = mock.patch("permimp._methods.permutation.note_on_training_rows", return_value="")
+    with warnings.catch_warnings(), any_rows:
         warnings.filterwarnings("ignore", "Every importance is 0")
         fast = permutation_importance(model, X, y, algorithm=algorithm, **options)
         slow = permutation_importance(model, X, y, algorithm="brute", **options)

@@ -23,6 +23,9 @@ RETURNED = [
 ]  # shown where they are made
 CODE_AND_OUTPUT = re.compile(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", re.DOTALL)
 
+# So that the names of the algorithms are those that a user sees.
+pytestmark = pytest.mark.usefixtures("small_jobs_call_the_model")
+
 
 @contextmanager
 def optional_packages():

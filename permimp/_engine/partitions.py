@@ -1,8 +1,8 @@
 """Tables larger than one machine: each partition is measured on the worker that holds it.
 
 The donors are one random sample of all partitions, since files are usually sorted. Only sums come
-back. For the errors they are kept by *batch*: row number i is in batch ``i % N_BATCHES``, both as
-itself and as a donor.
+back. For the errors they are kept by *bin*. Each row is in two bins, both as itself and as a donor:
+the batch ``i % N_BATCHES`` of its number i, and its stretch of consecutive rows.
 """
 
 from dataclasses import dataclass, replace
@@ -17,6 +17,7 @@ from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.measurement import Measurement, check_baselines, measure
 from permimp._engine.reporting import make_result, meaning_of, notes_of
 from permimp._engine.shuffling import measure_shuffles
+from permimp._inference.row_order import N_STRETCHES
 from permimp._inference.standard_errors import (
     N_BATCHES,
     Evidence,
@@ -147,14 +148,13 @@ class PartitionedRows:
         self, inputs: CheckedInputs, metric: Metric, found: tuple["_Found", ...], k: int
     ) -> ImportanceResult:
         sums = _Sums(*map(sum, zip(*(part.sums[k] for part in found), strict=True)))
-        total_mass = sums.mass.sum() / 2  # each pair is in two batches
-        means = sums.rises.sum(axis=1) / 2 / total_mass
+        total_mass = sums.mass[:N_BATCHES].sum() / 2  # each pair is in two batches
+        means = sums.rises[:, :N_BATCHES].sum(axis=1) / 2 / total_mass
         errors = Errors(missing_because='It was measured with intervals=False. Use "auto" or True.')
         if self._options.intervals:
             terms = (sums.rises - np.outer(means, sums.mass)) / total_mass
             squares = sums.squares - 2 * means * sums.cross + means**2 * sums.mass_squares
-            sampling = SamplingVariance.of(terms, 1, Evidence())
-            errors = Errors.of(without_double_noise(sampling, squares.clip(0) / total_mass**2))
+            errors = self._errors(inputs, terms, squares.clip(0) / total_mass**2)
         assert metric.by_row is not None
         return make_result(
             inputs.groups,
@@ -167,12 +167,24 @@ class PartitionedRows:
             notes=list(dict.fromkeys(note for part in found for note in part.notes)),
         )
 
+    def _errors(self, inputs: CheckedInputs, terms: Array, noise: Array) -> Errors:
+        """Take the terms as groups × bins."""
+        by_batch = SamplingVariance.of(terms[:, :N_BATCHES], 1, Evidence())
+        sampling = replace(
+            without_double_noise(by_batch, noise),
+            stretches=terms[:, N_BATCHES:],
+            dof=np.full(len(terms), self._partitions.n_rows - 1.0),
+        )
+        widened = sampling.widened_for_order(self.sample, inputs.groups)
+        widened = replace(widened, dof=np.minimum(widened.dof, by_batch.dof))
+        return Errors.of(sampling, widened=widened)
+
 
 class _Sums(NamedTuple):
     """Over some rows, for one metric. An importance is the sum of rises over the sum of mass."""
 
-    rises: Any  # groups × batches, weighted
-    mass: Any  # by batch
+    rises: Any  # groups × bins, weighted
+    mass: Any  # by bin
     loss: Any  # without a shuffle
     # For the noise of shuffling: the sums of each row's rise squared, rise × mass, and mass squared
     squares: Any
@@ -201,17 +213,12 @@ class _PartitionJob:
         n_repeats = self.options.n_repeats
         rng = np.random.default_rng([self.seed, start])
 
-        # All the donors of a row are from one batch. A small partition needs only some of each.
-        by_batch = np.argsort(sample.positions % N_BATCHES, kind="stable").reshape(N_BATCHES, -1)
-        by_batch = rng.permuted(by_batch, axis=1)[:, : n_repeats + n_rows // N_BATCHES]
-        donor_batches = rng.integers(N_BATCHES, size=n_rows)
-        per_batch = by_batch.shape[1]
-        donors = donor_batches * per_batch + rng.integers(per_batch, size=(1, n_repeats, n_rows))
+        chosen, donors = _draw_from_sample(sample.positions, n_rows, n_repeats, rng)
         groups = list(self.inputs.groups.values())
 
         def find_rises(measurement: Measurement) -> list[Any]:
             self.options.check_rows_stand_alone(measurement.algorithm.mismatch, "A Dask DataFrame")
-            summaries = measurement.score(groups, Listed(donors), Workers(), per_row=True)
+            summaries = measurement.score(groups, Listed(donors[None]), Workers(), per_row=True)
             return [summary.rises for summary in summaries]
 
         measurement, rises = measure(
@@ -219,15 +226,16 @@ class _PartitionJob:
             find_rises,
             n_trials=len(groups) * n_repeats * self.n_rows / n_rows,
             algorithm=self.options.algorithm,
-            stream=sample.table.take(by_batch.ravel()).append(data.table),
+            stream=sample.table.take(chosen).append(data.table),
             needs_row_losses=True,
         )
 
-        own_batches = (start + np.arange(n_rows)) % N_BATCHES
+        middle_donors = sample.positions[chosen[donors[n_repeats // 2]]]
+        positions = np.array([start + np.arange(n_rows), middle_donors])
+        bins = [*positions % N_BATCHES, *(N_BATCHES + positions * N_STRETCHES // self.n_rows)]
 
-        def sum_by_batch(values: Array) -> Array:
-            as_row = np.bincount(own_batches, values, N_BATCHES)
-            return as_row + np.bincount(donor_batches, values, N_BATCHES)
+        def sum_by_bin(values: Array) -> Array:
+            return np.sum([np.bincount(each, values, N_BATCHES + N_STRETCHES) for each in bins], 0)
 
         weights = np.ones(n_rows) if weights is None else as_array(weights).astype(float)
         sums = []
@@ -236,8 +244,8 @@ class _PartitionJob:
             by_row *= weights
             sums.append(
                 _Sums(
-                    rises=np.array([sum_by_batch(values) for values in by_row]),
-                    mass=sum_by_batch(mass),
+                    rises=np.array([sum_by_bin(values) for values in by_row]),
+                    mass=sum_by_bin(mass),
                     loss=weights @ metric.row_losses(),
                     squares=np.einsum("gi,gi->g", by_row, by_row),
                     cross=by_row @ mass,
@@ -245,3 +253,17 @@ class _PartitionJob:
                 )
             )
         return _Found(sums, measurement.algorithm.name, notes_of(measurement.algorithm))
+
+
+def _draw_from_sample(
+    positions: Array, n_rows: int, n_repeats: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Return the sample's rows that a partition needs, and its donors among them, by repeat.
+
+    The donors of one row follow one another in one batch, so they are in about the same bins.
+    """
+    by_batch = np.argsort(positions % N_BATCHES, kind="stable").reshape(N_BATCHES, -1)
+    chosen = np.sort(rng.permuted(by_batch, axis=1)[:, : n_repeats + n_rows // N_BATCHES], axis=1)
+    per_batch = chosen.shape[1]
+    places = rng.integers(per_batch, size=n_rows) + np.arange(n_repeats)[:, None]
+    return chosen.ravel(), rng.integers(N_BATCHES, size=n_rows) * per_batch + places % per_batch

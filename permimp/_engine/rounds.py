@@ -9,8 +9,8 @@ are too few to reach ``tol`` at all, a group stops when that noise is under ``to
 """
 
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
+from collections.abc import Callable
+from dataclasses import replace
 from time import perf_counter
 from typing import NamedTuple
 
@@ -331,7 +331,7 @@ def _join(inputs: CheckedInputs, progress: _Progress, metric: int) -> Importance
     n_rows = progress.sizes[progress.step]
     largest = parts[n_rows.argmax()]
 
-    errors = _join_errors([part._errors for part in parts], progress.place)
+    errors = Errors.gather([part._errors for part in parts], progress.place)
     enough_rows = np.minimum(_LEAST_SIGHTINGS * progress.rarities.of_groups, progress.sizes[-1])
     if errors.standard_error is not None:  # time ran out before the rare values of these
         unbounded = np.where(n_rows < enough_rows, np.inf, errors.standard_error)
@@ -348,16 +348,3 @@ def _join(inputs: CheckedInputs, progress: _Progress, metric: int) -> Importance
         _meaning=replace(largest._meaning, column="estimate"),
         _errors=errors,
     )
-
-
-def _join_errors(parts: Sequence[Errors], places: Array) -> Errors:
-    """Take each group's errors from its place in its own part."""
-    for part in parts:
-        if part.standard_error is None:
-            return part
-    joined = {}
-    for field in fields(Errors):
-        values = [getattr(part, field.name) for part in parts]
-        if all(isinstance(value, np.ndarray) for value in values):
-            joined[field.name] = np.array([v[k] for v, k in zip(values, places, strict=True)])
-    return replace(parts[0], **joined)

@@ -8,6 +8,7 @@ from narwhals.dependencies import is_dask_dataframe
 
 from permimp._data import Dataset, resolve_groups
 from permimp._data.partitions import Partitions
+from permimp._engine.errors import note_on_training_rows, without_errors
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.partitions import PartitionedRows
 from permimp._engine.reporting import deliver
@@ -60,7 +61,8 @@ def permutation_importance(
     y : array-like, optional
         The targets, if the metric has any.
     scoring : str, scorer, list or dict, optional
-        As in scikit-learn. By default the estimator's own ``score``.
+        As in scikit-learn. By default the estimator's own ``score``. For a classifier, ``"auto"``
+        is log loss, or ROC AUC if the model rebalances its classes or has no probabilities.
     n_repeats : int or "exact", default=5
         How often to shuffle. ``"exact"`` gives the value that endless repeats converge to. It
         needs a metric that is a mean of per-row losses.
@@ -93,7 +95,7 @@ def permutation_importance(
     intervals : "auto" or bool, default="auto"
         ``"auto"`` gives standard errors where they take no extra predictions: for mean losses,
         accuracy, R², RMSE, ROC AUC, average precision, F1, precision, recall and MCC. True gives
-        them for any metric.
+        them for any metric, and even on rows that the model is seen to have been fitted on.
     per_row : bool, default=False
         Also keep each row's importance, for ``ImportanceResult.by``.
     algorithm : str, default="auto"
@@ -143,7 +145,7 @@ def permutation_importance(
     if not isinstance(estimator, Mapping):
         inputs = CheckedInputs.of(estimator, data, scoring, feature_groups, workers)
         results = measure_shuffles(inputs, options, draw_seed(random_state))
-        return deliver(results, scoring)
+        return deliver(without_errors(results, note_on_training_rows(inputs, options)), scoring)
 
     # The output of cross_validate: its models are fitted already, on all the columns.
     folds = read_folds(estimator, data)
@@ -152,7 +154,6 @@ def permutation_importance(
     all_columns = np.arange(data.table.n_columns)
     refits = Refits(Trainer(None, data, {}), scoring, options, always_kept=all_columns)
     refits = refits.expecting(len(folds))
-    refits.check([test for _, test in folds])
     rng = as_random_state(random_state)
     with Runner.open(workers, shares_workers=True) as run:
         results = refits.cross_validate_all(measured, folds, rng, run, models)

@@ -26,6 +26,9 @@ TRANSFORMED_VALUES = Tolerance(float32=1e-4, float64=1e-9)
 # Our score against the real scorer's. It is looser, since a log or a ratio magnifies rounding.
 SCORES = Tolerance(float32=1e-4, float64=1e-6)
 
+# What a model has stored of its training rows against the same rows now. It may be in float32.
+STORED_ROWS = 1e-4
+
 # A score may also be off by an absolute amount.
 SCORE_SLACK = 1e-7
 RANK_SCORE_SLACK = 5e-4  # the model's own rounding may split a tie that we keep

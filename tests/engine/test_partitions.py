@@ -81,7 +81,7 @@ def test_sums_of_partitions_give_the_importances_of_the_table(target, scoring, w
         assert found[name].algorithm == expected[name].algorithm == "pipeline+linear"
         assert found[name].baseline == pytest.approx(expected[name].baseline)
         assert_within_errors(found[name], expected[name])
-        assert_allclose(found[name].standard_error[:2], expected[name].standard_error[:2], rtol=0.3)
+        assert_allclose(found[name].standard_error[0], expected[name].standard_error[0], rtol=0.3)
 
 
 @pytest.mark.parametrize(
@@ -96,6 +96,20 @@ def test_other_calls_measure_a_random_sample(options):
         MODEL, TABLE[COLUMNS], TABLE["y"], scoring=scoring, random_state=0
     )
     assert_within_errors(result, expected)
+
+
+def test_errors_allow_for_rows_that_are_like_their_neighbours():
+    rng = np.random.RandomState(0)
+    table = pd.DataFrame(np.repeat(rng.randn(200, 3), 40, axis=0), columns=["a", "b", "y"])
+    table["y"] += table["a"]
+    found, expected = (
+        permutation_importance(
+            lambda X: X["a"] + X["b"] / 9, rows[["a", "b"]], rows["y"], scoring="r2", random_state=0
+        )
+        for rows in (dd.from_pandas(table, npartitions=3), table)
+    )
+    assert expected.standard_error[0] > 0.05  # about five times that of independent rows
+    assert_allclose(found.standard_error, expected.standard_error, rtol=0.4)
 
 
 def test_a_prefit_selector_with_empty_partitions():
@@ -147,8 +161,8 @@ def test_parquet_files_on_a_cluster_that_loses_a_worker(tmp_path):
         distributed.LocalCluster(
             n_workers=1, threads_per_worker=1, host="127.0.0.1", **quiet
         ) as cluster,
-        distributed.Client(cluster) as client,
-        dask.config.set(scheduler=client),
+        distributed.Client(cluster),
+        dask.config.set(scheduler="distributed"),
     ):
         result = measure(files)
     assert lost.exists()

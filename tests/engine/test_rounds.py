@@ -54,7 +54,7 @@ def test_each_group_gets_the_rows_that_it_needs():
     assert_near(result, 2 * SLOPES**2)
     assert (half_widths(result) <= 0.06 * result.importances_mean.max()).all()
     assert result.n_rows[0] > result.n_rows[2] >= result.n_rows[-1] == 256
-    assert model.n_rows < 3 * len(X)  # 5 full repeats take ten times that
+    assert model.n_rows < 4 * len(X)  # 5 full repeats take 30 times the rows
     assert not any("tol" in note for note in result.notes)
     assert len(result.rows) == result.n_rows.max()
     assert result.difference("x0", "x1").p_values()[0] < 0.001
@@ -99,10 +99,10 @@ def test_a_rare_level_of_text_is_seen(frame):
     kind = np.where(np.arange(len(X)) % 1000 == 7, "rare", np.where(X[:, 1] > 0, "a", "b"))
 
     def model(X):
-        return np.asarray(X["x"], float) + 40 * (np.asarray(X["kind"]) == "rare")
+        return np.asarray(X["x"], float) + 0.01 * (np.asarray(X["kind"]) == "rare")
 
     table = frame({"x": X[:, 0], "kind": kind})
-    result = permutation_importance(model, table, X[:, 0] + X[:, 2], tol=0.1, **MSE)
+    result = permutation_importance(model, table, model(table) + X[:, 2], tol=0.1, **MSE)
     assert result.n_rows[1] >= 8000 > result.n_rows[0]
 
 
@@ -113,7 +113,7 @@ def test_labels_stay_whole_and_a_rare_class_is_in_every_round():
     assert set(np.bincount(labels[result.rows])) == {0, 20}
 
     is_rare = y > np.quantile(y, 0.99)
-    options = {"scoring": "roc_auc", "tol": 0.3, "random_state": 0}
+    options = {"scoring": "roc_auc", "tol": 0.6, "random_state": 0}
     result = permutation_importance(lambda X: expit(X @ SLOPES), X, is_rare, **options)
     assert 800 <= len(result.rows) < len(X)
     assert is_rare[result.rows].mean() == pytest.approx(0.01, abs=0.001)

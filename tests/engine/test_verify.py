@@ -14,7 +14,7 @@ from sklearn.model_selection import GridSearchCV
 
 import permimp
 from permimp._algorithms.linear.additive import Linear
-from permimp._scoring.tallies.repeats import RowTally
+from permimp._scoring.tallies.scores import RowTally
 
 X, y = make_data(n=200)
 SEED = {"random_state": 0}
