@@ -1,6 +1,6 @@
 """The selectors beside Boruta and RFECV: the same model for all, judged on fresh rows.
 
-python benchmarks/contest.py [easy] [weak] [wide] [grouped] [khan] [recursive] [--seeds N]
+python benchmarks/contest.py [easy] [weak] [wide] [khan] [noise] [recursive] [--seeds N]
 """
 
 import argparse
@@ -30,6 +30,7 @@ import permimp
 FIGURES = {
     "Real kept": "{:.1f}".format,
     "Noise kept": "{:.1f}".format,
+    "Runs that keep nothing": "{:.0%}".format,
     "Log loss": "{:.3f}".format,
     "Accuracy": "{:.3f}".format,
     "Time": seconds,
@@ -70,11 +71,6 @@ def all_relevant(model, seed):
     return permimp.AllRelevantSelector(model, refit=False, random_state=seed)
 
 
-def all_relevant_in_groups(model, seed):
-    groups = partial(permimp.correlated_groups, threshold=0.5)
-    return all_relevant(model, seed).set_params(feature_groups=groups)
-
-
 def boruta(model, seed):
     if isinstance(model, LogisticRegression):
         model = Logistic()
@@ -98,6 +94,7 @@ class Job:
     make_data: Callable
     n_rows: int
     models: tuple[str, ...]
+    n_seeds: int = 3
 
 
 def play(job, model, entrant, seed):
@@ -114,6 +111,7 @@ def play(job, model, entrant, seed):
     return (
         (kept & data.is_real).sum(),
         (kept & ~data.is_real).sum(),
+        not kept.any(),
         log_loss(data.y_fresh, judge.predict_proba(fresh)),
         judge.score(fresh, data.y_fresh),
         took,
@@ -128,7 +126,7 @@ def print_result(entrants, job, model, n_seeds):
     figures = zip(FIGURES.values(), ours, theirs, strict=True)
     cells = [f"{show(our)} / {show(their)}" for show, our, their in figures]
     sooner = times(theirs[-1] / ours[-1])
-    print_row(f"{job.title}; {job.n_rows:,} rows", model, *cells, sooner)
+    print_row(f"{job.title}; {job.n_rows:,} rows", model, n_seeds, *cells, sooner)
 
 
 def print_table(name, n_seeds):
@@ -137,10 +135,10 @@ def print_table(name, n_seeds):
         print("\nkhan: skipped. Its data comes with: pip install --no-deps ISLP")
         return
     print(f"\n{name}: each cell is {' / '.join(entrants)}")
-    print_header("Data", "Model", *FIGURES, "Sooner")
+    print_header("Data", "Model", "Seeds", *FIGURES, "Sooner")
     for job in jobs:
         for model in job.models:
-            print_result(entrants, job, model, n_seeds)
+            print_result(entrants, job, model, n_seeds or job.n_seeds)
 
 
 def warm_up():
@@ -152,20 +150,12 @@ def warm_up():
 
 
 BORUTA = {"AllRelevantSelector": all_relevant, "Boruta": boruta}
-IN_GROUPS = {"AllRelevantSelector with groups": all_relevant_in_groups, "Boruta": boruta}
 RFE = {"RecursiveSelector": recursive, "RFECV": rfecv}
 EACH_MODEL = ("boosting", "forest", "linear")
 LINEAR = ("linear",)
 SCALED = ("scaler + linear",)
-IN_BLOCKS = [
-    Job(
-        "100 real and 1,900 noise, in blocks of 20",
-        partial(blocks, real=100, noise=1900, size=20),
-        n_rows=n_rows,
-        models=("forest", "linear"),
-    )
-    for n_rows in (200, 100)
-]
+IN_BLOCKS = partial(blocks, real=100, noise=1900, size=20)
+NOISE_IN_BLOCKS = partial(blocks, real=0, noise=2000, size=20)
 TABLES = {
     "easy": (
         BORUTA,
@@ -177,7 +167,6 @@ TABLES = {
             models=EACH_MODEL,
         ),
         Job("4 signals in 20 near copies, 20 noise", contest_data.near_copies, 500, EACH_MODEL),
-        Job("Pure noise, 50 columns", partial(independent, real=0, noise=50), 300, EACH_MODEL),
     ),
     "weak": (
         BORUTA,
@@ -196,14 +185,21 @@ TABLES = {
     ),
     "wide": (
         BORUTA,
-        *IN_BLOCKS,
-        Job("Pure noise, 2,308 columns", partial(independent, real=0, noise=2308), 63, SCALED),
+        Job("100 real and 1,900 noise, in blocks of 20", IN_BLOCKS, 200, ("forest", "linear"), 5),
+        Job("100 real and 1,900 noise, in blocks of 20", IN_BLOCKS, 100, ("forest", "linear"), 5),
+        Job("Parkinson's speech, 750 columns", contest_data.speech, 120, ("forest", *SCALED), 5),
     ),
-    "grouped": (IN_GROUPS, *IN_BLOCKS),
     "khan": (
         BORUTA,
-        Job("Khan's 2,308 genes", contest_data.khan, 63, SCALED),
-        Job("The same, labels shuffled", contest_data.shuffled_khan, 63, SCALED),
+        Job("Khan's 2,308 genes", contest_data.khan, 63, SCALED, 5),
+        Job("The same, labels shuffled", contest_data.shuffled_khan, 63, SCALED, 10),
+    ),
+    "noise": (
+        BORUTA,
+        Job("50 columns", partial(independent, real=0, noise=50), 300, EACH_MODEL, 5),
+        Job("2,000 columns in blocks of 20", NOISE_IN_BLOCKS, 100, ("forest",), 5),
+        Job("2,000 columns in blocks of 20", NOISE_IN_BLOCKS, 100, LINEAR, 10),
+        Job("2,308 columns", partial(independent, real=0, noise=2308), 63, SCALED, 10),
     ),
     "recursive": (
         RFE,
@@ -212,18 +208,19 @@ TABLES = {
             partial(mixed, informative=5, redundant=5, noise=70),
             n_rows=500,
             models=("boosting", "forest"),
+            n_seeds=1,
         ),
         Job("4 signals in 20 near copies, 20 noise", contest_data.near_copies, 500, LINEAR),
         Job("10 real, 70 noise", partial(independent, real=10, noise=70), 1000, LINEAR),
-        Job("10 real, 490 noise", partial(independent, real=10, noise=490), 1000, LINEAR),
-        Job("10 real, 990 noise", partial(independent, real=10, noise=990), 1500, LINEAR),
+        Job("10 real, 490 noise", partial(independent, real=10, noise=490), 1000, LINEAR, 1),
+        Job("10 real, 990 noise", partial(independent, real=10, noise=990), 1500, LINEAR, 1),
     ),
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; by default all")
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, help="by default, each job's own count")
     arguments = parser.parse_args()
     if unknown := set(arguments.tables) - set(TABLES):
         parser.error(f"no such table: {', '.join(unknown)}")

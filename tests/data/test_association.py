@@ -98,6 +98,12 @@ def test_chance_depends_on_the_size_of_the_table():
     assert found == [[f"x{j}" for j in range(k, k + 10)] for k in range(0, 300, 10)]
 
 
+def test_with_few_labels_chance_reaches_further():
+    X = np.repeat(blocks(8, 20, 1, 0), 50, axis=0)
+    assert len(clusters_of(X)) < 12
+    assert len(clusters_of(X, n_labels=8)) > 17
+
+
 def test_many_rows_do_not_make_a_weak_association_count():
     X = blocks(3000, 2, 3, 0.3)
     assert len(clusters_of(X)) == 6

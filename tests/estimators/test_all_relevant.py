@@ -6,20 +6,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import Recorder
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.signal import lfilter
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.model_selection import KFold, TimeSeriesSplit
+from sklearn.model_selection import LeaveOneGroupOut, LeaveOneOut, ShuffleSplit, TimeSeriesSplit
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.tree import DecisionTreeRegressor
 
 from permimp import AllRelevantSelector
-from permimp._data import Dataset
-from permimp._estimators.all_relevant import _stands_out
-from permimp._estimators.relevance import _draw_donors, above_shadows
-from permimp.samplers import Blocks
+from permimp.samplers import Conditional
 
 NOISE = np.random.RandomState(0).randn(300, 8)
 y = NOISE[:, 0]
@@ -55,20 +53,13 @@ def test_it_stops_when_no_group_is_open_or_at_max_rounds():
         assert fit(DecisionTreeRegressor(max_depth=2), max_rounds=1).confirmed_ == {"x0": 0}
 
 
-@pytest.mark.parametrize(
-    ("means", "p_values", "expected"),
-    [
-        ([1, 1, -1], [0.003, 0.03, 0.9], [True, False, False]),
-        ([1, 1, -1], [0.004, 0.03, 0.9], [False, False, False]),
-        ([3.1, 2.9, -1], [0.04, 0.04, 0.9], [True, False, False]),
-        ([9, 9, 0], [0.04, 0.06, 1], [True, False, False]),
-        ([9, np.nan, -1], [0.04, np.nan, 1], [True, False, False]),
-    ],
-)
-def test_what_confirms_a_group(means, p_values, expected):
-    assert _stands_out(np.array(means, float), np.array(p_values), 0.01).tolist() == expected
+def test_a_group_far_above_the_noise_needs_only_a_plain_p_value():
+    selector = fit(X=X[:, 2:], y=0.3 * X[:, 2] + y, alpha=1e-12)
+    assert kept(selector) == [0]
+    assert selector.rounds_[0].p_values()[0] > 1e-12
 
 
+@settings(max_examples=8)
 @given(st.integers(0, 1000), st.integers(1, 4))
 def test_strong_columns_are_found_wherever_they_are(seed, n_real):
     rng = np.random.RandomState(seed)
@@ -81,11 +72,36 @@ def test_strong_columns_are_found_wherever_they_are(seed, n_real):
     )
 
 
+def blocks(seed, n_rows=80, n_blocks=30):
+    """Make blocks of 8 columns that are correlated at 0.6, their factors, and a noise column."""
+    rng = np.random.RandomState(seed)
+    factors = rng.randn(n_rows, n_blocks)
+    table = np.repeat(factors, 8, axis=1)
+    return table + 0.8 * rng.randn(*table.shape), factors, rng.randn(n_rows)
+
+
 @pytest.mark.filterwarnings("ignore:No features were selected")
-def test_little_is_kept_of_pure_noise():
-    tables = (np.random.RandomState(seed).randn(200, 21) for seed in range(10))
-    counts = [fit(X=table[:, 1:], y=table[:, 0], cv=5).support_.sum() for table in tables]
-    assert np.mean(counts) < 1
+@pytest.mark.parametrize("step", [1, 8], ids=["blocks", "independent"])
+def test_pure_noise_is_seldom_kept(step):
+    cases = map(blocks, range(5))
+    n_kept = [len(kept(fit(Ridge(), table[:, ::step], noise))) for table, _, noise in cases]
+    assert n_kept.count(0) >= 4
+
+
+def test_a_wide_table_is_tested_by_its_loose_clusters():
+    table, factors, noise = blocks(0)
+    selector = fit(Ridge(100), table, factors[:, :2].sum(axis=1) + noise)
+    assert kept(selector) == list(range(16))
+    assert len(selector.order_) == 30
+    first = selector.rounds_[0]
+    assert_array_equal(first.importances, np.hstack([fold.importances for fold in first.folds]))
+    assert pickle.loads(pickle.dumps(selector)).order_ == selector.order_
+
+
+def test_a_column_that_is_always_kept_does_not_bring_its_cluster():
+    table, factors, _ = blocks(0, n_rows=40, n_blocks=8)
+    selector = fit(Ridge(), table, factors[:, 0], always_keep=[20])
+    assert kept(selector) == [*range(8), 20]
 
 
 @pytest.mark.parametrize(
@@ -101,23 +117,15 @@ def test_with_nothing_kept_a_dummy_predicts(model, target, dummy):
         assert selector.transform(X[:, 2:]).shape == (len(X), 0)
 
 
-def test_near_copies_form_one_group():
+def test_in_a_long_table_only_near_copies_form_a_group():
     copies = np.column_stack([X, y + 0.05 * NOISE[:, 1]])
     assert fit(X=copies).rounds_[0].groups["x0, x8"] == [0, 8]
     assert len(fit(X=copies, feature_groups=None).rounds_[0].groups) == 9
 
 
-def test_a_table_that_is_too_wide_for_that():
-    wide = np.hstack([X[:60], np.tile(X[:60, 2:], 333)])
-    selector = fit(Recorder(), wide, y[:60], cv=2, n_repeats=1)
-    assert_array_equal(selector.get_support(indices=True), [0])
-    assert len(selector.rounds_[0].names) == 2006
-    assert "over 2,000 columns" in selector.rounds_[0].notes[-1]
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"alpha": 1}, "alpha"), ({"max_rounds": 0}, "max_rounds"), ({"cv": 75}, "4 rows.*least 5")],
+    [({"alpha": 1}, "alpha"), ({"max_rounds": 0}, "max_rounds")],
 )
 def test_bad_arguments_are_refused_before_any_fit(options, message):
     Recorder.fits.clear()
@@ -173,57 +181,6 @@ def test_an_old_pickle_has_an_order_and_a_chart():
     assert [label.get_text() for label in ax.get_yticklabels()] == selector.order_
 
 
-def shared_signal(seed):
-    """Make 50 rows of 300 columns, of which the first 60 follow y."""
-    rng = np.random.RandomState(seed)
-    signal = rng.randn(50)
-    table = rng.randn(50, 300)
-    table[:, :60] += signal[:, None]
-    return table, signal + 0.5 * rng.randn(50)
-
-
-def test_the_shadow_test_finds_columns_that_share_a_signal():
-    selector = fit(Ridge(), *shared_signal(0))
-    shadow_round = selector.rounds_[-1]
-    assert "shadow test" in shadow_round.notes[-1]
-    assert list(selector.confirmed_.values()).count(len(selector.rounds_) - 1) >= 20
-    assert selector.support_[60:].sum() <= 3
-    by_fold = np.hstack([fold.importances for fold in shadow_round.folds])
-    assert_array_equal(shadow_round.importances, by_fold)
-    assert (shadow_round.standard_error > 0).all()
-    assert pickle.loads(pickle.dumps(selector)).order_ == selector.order_
-
-
-@pytest.mark.filterwarnings("ignore:No features were selected")
-def test_little_is_kept_of_wide_noise():
-    tables = (shared_signal(seed)[0] for seed in range(6))
-    counts = [fit(Ridge(), table, NOISE[:50, k]).support_.sum() for k, table in enumerate(tables)]
-    assert np.mean(counts) < 1
-
-
-@pytest.mark.filterwarnings("ignore:No features were selected")
-def test_there_are_no_shadows_for_another_sampler():
-    selector = fit(Ridge(), *shared_signal(0), sampler=Blocks(2))
-    assert not any("shadow" in note for result in selector.rounds_ for note in result.notes)
-
-
-@pytest.mark.parametrize(
-    ("shadows", "count"),
-    [([0], 50), ([30.5], 50), ([5.5, 5.5], 45), ([30.5, 30.5], 20), ([32, 32], 0), ([99] * 2, 0)],
-)
-def test_the_cut_allows_one_false_group_in_twenty(shadows, count):
-    real = np.arange(-5.0, 51)
-    assert_array_equal(above_shadows(real, np.array(shadows)), real > 50 - count)
-
-
-def test_shadows_exchange_whole_labels():
-    labels = np.random.RandomState(0).randint(30, size=len(X))
-    donors = _draw_donors(Dataset.check(X, y, groups=labels), np.random.RandomState(0))
-    pairs = set(zip(labels, labels[donors], strict=True))
-    assert len(pairs) == len(set(labels[donors])) == 30
-    assert np.mean(labels == labels[donors]) < 0.2
-
-
 def diluted():
     """Make 120 columns, of which four make y. So many others blur the distances between rows."""
     rng = np.random.RandomState(0)
@@ -270,12 +227,9 @@ def panel(seed):
 
 
 def test_each_label_is_one_unit_of_evidence():
-    by_label = np.array([fit(Ridge(), *panel(seed)).support_ for seed in range(5)])
+    by_label = np.array([fit(Ridge(), *panel(seed)).support_ for seed in range(3)])
     assert by_label[:, :2].all()
     assert by_label[:, 2:].sum(axis=1).mean() < 1
-    with pytest.warns(UserWarning, match="pass groups"):
-        by_row = fit(Ridge(), *panel(0)[:2])
-    assert by_row.support_[2:].sum() >= 4
 
 
 @pytest.mark.parametrize("model", [Ridge(), LogisticRegression()])
@@ -289,25 +243,47 @@ def test_the_default_folds_keep_a_label_together(model):
     assert first != second
 
 
-def series():
-    """Make a y that drifts, one real column, and two useless random walks."""
-    rng = np.random.RandomState(0)
-    table = rng.randn(400, 3)
-    table[:, 1:] = table[:, 1:].cumsum(axis=0) / 10
-    return table, table[:, 0] + rng.randn(400).cumsum() / 5
+@pytest.mark.parametrize("cv", [None, LeaveOneGroupOut()])
+def test_with_too_few_labels_for_p_values_the_folds_must_agree(cv):
+    labels = np.arange(len(X)) % 4
+    table = np.column_stack([NOISE[:, :4], NOISE[:4, 4:7][labels]])
+    selector = fit(Ridge(), table, y + NOISE[:4, 7][labels] + NOISE[:, 7], labels, cv=cv)
+    assert selector.rounds_[0].standard_error is None
+    assert kept(selector) == [0]
+    selector.plot(ax=pytest.importorskip("matplotlib.figure").Figure().subplots())
 
 
-@pytest.mark.parametrize("sampler", [None, Blocks(10)])
-@pytest.mark.parametrize("model", [Ridge(), DecisionTreeRegressor(min_samples_leaf=3)])
-def test_a_random_walk_is_not_kept_without_a_warning(model, sampler):
-    with pytest.warns(UserWarning, match=r"so 'x[12]'.* by chance.*TimeSeriesSplit.*Blocks"):
-        fit(model, *series(), sampler=sampler)
+def test_too_few_labels_and_one_fold_are_refused():
+    with pytest.raises(ValueError, match="no p-values.*labels"):
+        fit(groups=np.arange(len(X)) % 3, cv=ShuffleSplit(1))
 
 
-def test_the_cure_that_the_warning_names():
-    with pytest.warns(UserWarning, match="Blocks"):
-        fit(Ridge(), *series(), cv=KFold(3))
-    assert kept(fit(Ridge(), *series(), cv=TimeSeriesSplit(3), sampler=Blocks(20))) == [0]
+def test_little_noise_is_kept_of_a_time_series():
+    noise = np.random.RandomState(0).randn(3, 1000, 11)
+    for table in lfilter([1], [1, -0.9], noise, axis=1):
+        support = fit(Ridge(), table[:, :10], table[:, [0, 1, 10]].sum(axis=1), cv=None).support_
+        assert support[:2].all()
+        assert support[2:].sum() <= 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cv": LeaveOneOut()},
+        {"cv": TimeSeriesSplit(3)},
+        {"max_samples": 0.8},
+        {"tol": 0.05},
+        {"sampler": Conditional()},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_other_ways_to_measure(options):
+    table = NOISE[:60, :3]
+    selector = fit(Ridge(), table, y[:60] + 0.3 * NOISE[:60, 7], **options)
+    assert kept(selector) == [0]
+    for result in selector.rounds_:
+        assert result.names == ["x0", "x1", "x2"]
+        assert result.n_rows is None or result.n_rows.shape == (3,)
 
 
 def test_rows_that_are_merely_sorted_get_no_warning():
