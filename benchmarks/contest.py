@@ -187,7 +187,7 @@ TABLES = {
         BORUTA,
         Job("100 real and 1,900 noise, in blocks of 20", IN_BLOCKS, 200, ("forest", "linear"), 5),
         Job("100 real and 1,900 noise, in blocks of 20", IN_BLOCKS, 100, ("forest", "linear"), 5),
-        Job("Parkinson's speech, 750 columns", contest_data.speech, 120, ("forest", *SCALED), 5),
+        Job("Parkinson's speech, 751 columns", contest_data.speech, 120, ("forest", *SCALED), 5),
     ),
     "khan": (
         BORUTA,

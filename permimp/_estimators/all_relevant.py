@@ -26,6 +26,8 @@ from permimp._utils.errors import warn
 _LOOSEST = 0.3  # the least association at which "auto" joins columns, in a very wide table
 _FLOORS = 3  # the floor is the size of the most negative importance
 _PLAIN_ALPHA = 0.05
+_FEW_LABELS = 20  # with fewer in ``groups``, even a strong column seldom has a tiny p-value
+_FEW_LABELS_ALLOWANCE = 5  # times alpha
 _USUAL_MEASUREMENTS = 3 * DEFAULT_FOLDS  # only a guess, for whether compiling code will pay
 
 _SHORTLIST = 5  # groups
@@ -60,10 +62,10 @@ class AllRelevantSelector(RefittingSelector):
     estimator : estimator
         The model. It is cloned.
     alpha : float, default=0.01
-        Confirm a group whose Benjamini-Hochberg p-value is at most this. A group is also confirmed
-        if its importance is over three times the size of the most negative one, and the plain
-        p-values of it and of all open groups together are at most 0.05. If ``groups`` has too few
-        labels for p-values, a t-test over the folds gives them.
+        Confirm a group whose Benjamini-Hochberg p-value is at most this, or five times this if
+        ``groups`` has under 20 labels. Under 5 labels, a t-test over the folds gives the p-values.
+        A group is also confirmed if its importance is over three times the size of the most
+        negative one, and the plain p-values of it and of all open groups together are at most 0.05.
     max_rounds : int, default=10
         Stop after this many rounds, with a warning if the last still confirmed a group. The tests
         that follow a round which confirmed nothing do not count.
@@ -244,6 +246,9 @@ def _play_rounds(job: SelectionJob, alpha: float, max_rounds: int) -> _Rounds:
     """Go on until a round confirms nothing, no group is open, or ``max_rounds`` is reached."""
     names = list(job.groups)
     n_rows = job.cv.data.table.n_rows
+    labels = job.cv.data.labels
+    if labels is not None and labels.n_labels < _FEW_LABELS:
+        alpha *= _FEW_LABELS_ALLOWANCE
     rounds = _Rounds()
     p_values = np.ones(len(names))  # a confirmed group keeps the one that confirmed it
     is_open = np.ones(len(names), dtype=bool)

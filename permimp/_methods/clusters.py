@@ -8,6 +8,7 @@ import numpy as np
 
 from permimp._data import Dataset
 from permimp._data.column_tree import ColumnTree, Node, resolve_tree
+from permimp._engine.errors import note_on_training_rows, without_errors
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.measurement import Series
 from permimp._engine.reporting import deliver
@@ -33,6 +34,7 @@ def cluster_importance(
     groups: Any = None,
     sample_weight: Any = None,
     feature_names: Any = None,
+    intervals: bool | str = "auto",
     algorithm: str = "auto",
     n_jobs: int | None = None,
     random_state: Any = None,
@@ -73,7 +75,7 @@ def cluster_importance(
     >>> result.cut(0.7).names
     ['age', 'sex', 'bmi', 'bp', 's1, s2', 's3, s4', 's5', 's6']
     """
-    options = ShuffleOptions(n_repeats=n_repeats, algorithm=algorithm)
+    options = ShuffleOptions(n_repeats=n_repeats, intervals=intervals, algorithm=algorithm)
     workers = Workers(n_jobs, verbose)
     data = Dataset.check(X, y, sample_weight, feature_names, groups=groups)
     inputs = CheckedInputs.of(estimator, data, scoring, None, workers)
@@ -89,7 +91,7 @@ def cluster_importance(
         result.parents = {node.name: parent_of.get(node) for node in nodes}
         result._meaning = replace(result._meaning, heights=heights)
         results.append(result)
-    return deliver(results, scoring)
+    return deliver(without_errors(results, note_on_training_rows(inputs, options)), scoring)
 
 
 def _descend(

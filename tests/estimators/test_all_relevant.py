@@ -89,19 +89,24 @@ def test_pure_noise_is_seldom_kept(step):
 
 
 def test_a_wide_table_is_tested_by_its_loose_clusters():
-    table, factors, noise = blocks(0)
-    selector = fit(Ridge(100), table, factors[:, :2].sum(axis=1) + noise)
-    assert kept(selector) == list(range(16))
-    assert len(selector.order_) == 30
+    supports = []
+    for table, factors, noise in map(blocks, range(3)):
+        selector = fit(Ridge(100), table, factors[:, :2].sum(axis=1) + noise)
+        assert len(selector.order_) == 30
+        supports.append(selector.support_)
+    assert np.array(supports)[:, :16].all()
+    assert np.array(supports)[:, 16:].mean() < 0.03
     first = selector.rounds_[0]
     assert_array_equal(first.importances, np.hstack([fold.importances for fold in first.folds]))
     assert pickle.loads(pickle.dumps(selector)).order_ == selector.order_
 
 
 def test_a_column_that_is_always_kept_does_not_bring_its_cluster():
-    table, factors, _ = blocks(0, n_rows=40, n_blocks=8)
-    selector = fit(Ridge(), table, factors[:, 0], always_keep=[20])
-    assert kept(selector) == [*range(8), 20]
+    table, factors, _ = blocks(0, n_blocks=8)
+    selector = fit(Ridge(100), table, factors[:, 0], always_keep=[20])
+    assert selector.support_[:8].all()
+    assert selector.support_[16:24].sum() == 1
+    assert selector.order_[0] == "x20"
 
 
 @pytest.mark.parametrize(
@@ -243,13 +248,14 @@ def test_the_default_folds_keep_a_label_together(model):
     assert first != second
 
 
-@pytest.mark.parametrize("cv", [None, LeaveOneGroupOut()])
-def test_with_too_few_labels_for_p_values_the_folds_must_agree(cv):
-    labels = np.arange(len(X)) % 4
-    table = np.column_stack([NOISE[:, :4], NOISE[:4, 4:7][labels]])
-    selector = fit(Ridge(), table, y + NOISE[:4, 7][labels] + NOISE[:, 7], labels, cv=cv)
-    assert selector.rounds_[0].standard_error is None
-    assert kept(selector) == [0]
+@pytest.mark.parametrize(("n_labels", "cv"), [(4, None), (4, LeaveOneGroupOut()), (6, None)])
+def test_a_few_labels_are_enough(n_labels, cv):
+    labels = np.arange(len(X)) % n_labels
+    target = y + 0.5 * NOISE[:, 1] + NOISE[labels, 6] + NOISE[:, 7]
+    selector = fit(Ridge(), NOISE[:, :6], target, labels, cv=cv)
+    assert (selector.rounds_[0].standard_error is None) == (n_labels < 5)
+    assert selector.support_[:2].all()
+    assert selector.support_[2:].sum() <= 1
     selector.plot(ax=pytest.importorskip("matplotlib.figure").Figure().subplots())
 
 

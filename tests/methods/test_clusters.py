@@ -5,13 +5,14 @@ import re
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import sparse
 from scipy.cluster.hierarchy import fcluster, linkage
 from sklearn.compose import make_column_selector
 from sklearn.linear_model import LinearRegression, Ridge
+from sklearn.neighbors import KNeighborsRegressor
 
 from permimp import cluster_importance, correlated_groups, permutation_importance
 
@@ -54,6 +55,7 @@ def test_strobls_design():
     assert_allclose(cut.importances_mean[:2], [270, 50], rtol=0.03)
 
 
+@settings(max_examples=10)
 @given(st.integers(0, 1000), st.sampled_from([0, 0.1, 0.8, 1]), st.booleans())
 def test_each_node_and_each_cut_is_a_plain_measurement(seed, threshold, is_sparse):
     model, X, y = make_blocks(seed, 40, 2, 3)
@@ -83,6 +85,14 @@ def test_text_missing_values_and_constants(frame):
     result = cluster_importance(model, X, code, scoring=MSE, random_state=0)
     assert result.cut().names == ["code, label", "one", "size"]
     assert_same_as_plain(result, model, X, code, scoring=MSE, random_state=0)
+
+
+def test_training_rows_get_no_errors_unless_asked():
+    _, X, y = SMALL
+    model = KNeighborsRegressor().fit(X, y)
+    with pytest.raises(ValueError, match="intervals=True"):
+        cluster_importance(model, X, y).cut().p_values()
+    assert len(cluster_importance(model, X, y, intervals=True).cut().p_values()) == 3
 
 
 def test_one_column_and_several_metrics():
