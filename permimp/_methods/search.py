@@ -22,7 +22,6 @@ from permimp._refitting.folds import Folds, is_count, make_folds, split_target
 from permimp._refitting.loop import Runner
 from permimp._refitting.refits import Refits, cross_validate_each
 from permimp._results.comparison import Comparison
-from permimp._results.text import distinct_texts
 from permimp._scoring.binding import Scoring
 from permimp._utils.arrays import Array
 from permimp._utils.checks import is_collection, is_integer
@@ -275,16 +274,18 @@ class _Record:
 
 
 def _value_texts(key: str, settings: list[dict[str, Any]]) -> list[str | None]:
-    """Write each candidate's value of a parameter, if it has one. Long floats are cut."""
-    floats = list({each[key] for each in settings if isinstance(each.get(key), float)})
-    short = dict(zip(floats, distinct_texts(floats, digits=3), strict=True))
+    """Write each candidate's value of a parameter, if it has one: briefly, if they stay apart."""
+    whole = [" ".join(str(each[key]).split()) if key in each else None for each in settings]
+    brief = [_briefly(each[key]) if key in each else None for each in settings]
+    return brief if len(set(brief)) == len(set(whole)) else whole
 
-    def written(value: Any) -> str:
-        if isinstance(value, float) and len(str(value)) > _LONGEST_FLOAT:
-            return short[value]
-        return " ".join(str(getattr(value, "__name__", value)).split())
 
-    return [written(each[key]) if key in each else None for each in settings]
+def _briefly(value: Any) -> str:
+    if isinstance(value, float) and len(str(value)) > _LONGEST_FLOAT:
+        return f"{value:.3g}"
+    if hasattr(value, "get_params"):
+        return type(value).__name__
+    return " ".join(str(getattr(value, "__name__", value)).split())
 
 
 def _check_positions(positions: list[Any], failed: Array, rounds: Array) -> list[int]:

@@ -1,7 +1,7 @@
 """Several results side by side: the range of each group, and the difference between two."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +20,10 @@ from permimp._utils.checks import check_choice
 from permimp._utils.errors import listing
 
 _LONGEST_TITLE = 40  # letters of a result's name, in the heading of a difference
+_ABOUT_SEARCH = (
+    "These candidates of a search were fitted on the same folds. A feature's importance is how "
+    "much worse the held-out rows score when it is shuffled."
+)
 _SHARED_ROWS = (
     "The two results come from separate calls and may share rows, so their errors can neither be "
     "paired nor added. For paired errors, make both models candidates of one search, as in "
@@ -128,6 +132,7 @@ class Comparison(Mapping[Any, ImportanceResult]):
         means = first.importances_mean[in_first] - second.importances_mean[in_second]
         titles = [shorten(_title(name), _LONGEST_TITLE) for name in (a, b)]
         quantity = f"{first._label}: ({titles[0]}) less ({titles[1]})"
+        template = quantity.replace("{", "{{").replace("}", "}}")
         return ImportanceResult(
             names,
             {name: list(first.groups[name]) for name in names},
@@ -137,8 +142,7 @@ class Comparison(Mapping[Any, ImportanceResult]):
             algorithm=", ".join(dict.fromkeys([first.algorithm, second.algorithm])),
             notes=list(dict.fromkeys(first.notes + second.notes)),
             standard_error=errors.standard_error,
-            # The quantity is a template, in which a brace of the caller's must be doubled.
-            _meaning=Meaning(quantity=quantity.replace("{", "{{").replace("}", "}}")),
+            _meaning=Meaning(quantity=template, column="difference"),
             _errors=errors,
         )
 
@@ -193,7 +197,7 @@ class Comparison(Mapping[Any, ImportanceResult]):
             Write the page to this file. By default it is returned as a string.
         """
         table = self._written(most=None)
-        about = []
+        about = [("", [_ABOUT_SEARCH])] if self._of_search else []
         for name, result in self.items():
             title = _title(name) + (" (the best)" if name is self._best else "")
             own_notes = [f"Note: {note}" for note in result.notes if note not in table.notes]
@@ -398,8 +402,7 @@ def _have_different_rows(first: ImportanceResult, second: ImportanceResult) -> b
 
 
 def _errors_of_groups(result: ImportanceResult, groups: list[int]) -> Errors:
-    arrays = {name: v for name, v in vars(result._errors).items() if isinstance(v, np.ndarray)}
-    return replace(result._errors, **{name: values[groups] for name, values in arrays.items()})
+    return Errors.gather([result._errors] * len(groups), groups)
 
 
 def _paired_errors(first: Any, second: Any) -> Errors:

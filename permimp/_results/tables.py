@@ -97,6 +97,8 @@ class Ranking:
         if self.p_values is not None:
             entries["p"] = ["<0.001" if p < 0.001 else f"{p:.3f}" for p in self.p_values[:most]]
             claim = "that the importance is above 0"
+            if self.column == "difference":
+                claim = "that the difference is above 0"
             if self.null is not None:
                 claim = "of more importance than with y shuffled"
             footnotes.append(f"p is one-sided: a small value is evidence {claim}.")

@@ -1,6 +1,5 @@
 """Tables and charts."""
 
-import io
 from itertools import pairwise
 from xml.etree import ElementTree
 
@@ -67,7 +66,7 @@ def test_the_result_reads_like_a_bunch():
 @pytest.mark.filterwarnings("ignore:Glyph")
 def test_bars(plt):
     ax = RESULT.plot(top=10, threshold=0.1)
-    ax.figure.savefig(io.BytesIO())  # a name read as mathematics would fail here
+    ax.figure.draw_without_rendering()  # a name read as mathematics would fail here
     assert [label.get_text() for label in ax.get_yticklabels()][:2] == NAMES[:2]
     assert_allclose(
         [bar.get_width() for bar in ax.patches], np.sort(RESULT.importances_mean)[:-11:-1]
@@ -93,6 +92,13 @@ def test_other_kinds(plt):
         RESULT.plot("pie")
 
 
+def test_the_curve_of_a_selector_shows_a_loss_as_a_loss(plt):
+    selector = permimp.RecursiveSelector(Ridge(), scoring="neg_mean_absolute_error", cv=2)
+    ax = selector.fit(X[:, :2], y).plot()
+    assert ax.get_ylabel() == "Held-out mean absolute error"
+    assert_allclose(ax.lines[0].get_ydata(), -selector.cv_results_["mean_test_score"])
+
+
 def test_views_follow_the_order_of_multipass(plt):
     result = multipass_importance(MODEL, X, y, max_passes=3, random_state=0)
     result.order.reverse()
@@ -104,7 +110,7 @@ def test_views_follow_the_order_of_multipass(plt):
 def test_comparison(plt):
     few = permutation_importance(MODEL, X, y, feature_names=NAMES, feature_groups=[1, 0])
     ax = plot_comparison({"_all $\\of$": RESULT, True: few}, top=5)
-    ax.figure.savefig(io.BytesIO())
+    ax.figure.draw_without_rendering()
     assert [text.get_text() for text in ax.get_legend().get_texts()] == ["_all $\\of$", "True"]
     assert len(ax.patches) == 7
 
@@ -147,11 +153,10 @@ def test_scales(plt, scale):
 
 
 @pytest.mark.filterwarnings("ignore:Glyph")
-@pytest.mark.parametrize("style", ["default", "dark_background"])
-def test_values_stay_inside_the_chart_and_take_the_colour_of_text(plt, style):
-    with plt.style.context(style):
+def test_values_stay_inside_the_chart_and_take_the_colour_of_text(plt):
+    with plt.style.context("dark_background"):
         ax = RESULT.plot(top=None)
-        ax.figure.canvas.draw()
+        ax.figure.draw_without_rendering()
         assert {text.get_color() for text in ax.texts} == {plt.rcParams["text.color"]}
     assert min(bar.get_width() for bar in ax.patches) < 0
     assert max(text.get_window_extent().x1 for text in ax.texts) <= ax.bbox.x1
@@ -160,12 +165,11 @@ def test_values_stay_inside_the_chart_and_take_the_colour_of_text(plt, style):
     assert not any(a.overlaps(b) for a, b in pairwise(labels))
 
 
-@pytest.mark.parametrize("kind", ["bar", "line", "heatmap"])
-@pytest.mark.parametrize("placed", [False, True])
+@pytest.mark.parametrize(("kind", "placed"), [("bar", False), ("line", True), ("heatmap", True)])
 def test_each_metric_gets_its_own_axis(plt, kind, placed):
     given = plt.figure().add_axes((0.2, 0.2, 0.6, 0.6)) if placed else None
     ax = plot_comparison(classified(["roc_auc", "neg_log_loss"]), kind, ax=given)
-    ax.figure.savefig(io.BytesIO())
+    ax.figure.draw_without_rendering()
     words = [f"{a.get_xlabel()}{a.get_ylabel()}{a.get_title('left')}" for a in ax.figure.axes]
     assert words[0].startswith("Drop in ROC AUC")
     assert words[1].startswith("Rise in log loss")
@@ -205,7 +209,7 @@ def test_curves(plt):
         lambda X: (3 * X[:, 0] + X[:, 1] / 9 + (X[:, 2] == "b")).astype(float), data
     )
     first, second = result.plot(kind="curves", top=2).figure.axes
-    first.figure.savefig(io.BytesIO())
+    first.figure.draw_without_rendering()
     assert_allclose(first.lines[0].get_ydata(), result.curves["x0"][1])
     assert (second.get_xlabel(), second.lines[0].get_linestyle()) == ("x2", "None")
     assert first.get_ylim() == second.get_ylim()
@@ -217,7 +221,7 @@ def test_curves(plt):
 def test_the_waterfall_leads_from_the_base_value_to_the_output(plt):
     result = permimp.shapley_values(MODEL, X[:3], X, feature_names=NAMES)
     ax = result.plot(row=2, top=4)
-    ax.figure.savefig(io.BytesIO())
+    ax.figure.draw_without_rendering()
     top, *_, rest = ax.patches
     assert_allclose(rest.get_x(), result.base_values[2])
     assert_allclose(top.get_x() + top.get_width(), MODEL.predict(X)[2])

@@ -44,7 +44,7 @@ def texts(labels):
 def test_curves_of_a_loan_table(size):
     result = permimp.partial_dependence_importance(risk, LOANS, grid_resolution=size)
     figure = pickle.loads(pickle.dumps(result)).plot(kind="curves").figure
-    figure.canvas.draw()
+    figure.draw_without_rendering()
     panels = {ax.get_xlabel(): ax for ax in figure.axes}
 
     income = panels["income"]
@@ -78,7 +78,7 @@ def test_curves_of_odd_columns():
     )
     result = permimp.partial_dependence_importance(lambda X: X["wait"].dt.seconds, table)
     figure = result.plot(kind="curves").figure
-    figure.canvas.draw()
+    figure.draw_without_rendering()
     ticks = {ax.get_xlabel(): texts(ax.get_xticklabels()) for ax in figure.axes}
     assert (ticks["constant"], ticks["infinite"], ticks["one date"]) == (
         ["5"],
@@ -123,7 +123,7 @@ def test_the_matrix_of_interactions():
         feature_names=names,
     )
     ax = result.plot(kind="heatmap", top=3)
-    ax.figure.canvas.draw()
+    ax.figure.draw_without_rendering()
     assert texts(ax.get_yticklabels()) == ["d", "$a × b", "c"]
     weak, strong, _ = result.importances_mean
     expected = [[np.nan, strong, np.nan], [strong, np.nan, weak], [np.nan, weak, np.nan]]

@@ -117,7 +117,7 @@ def test_whole_steps_and_their_names():
         "alpha=0.123457, scale=None",
         "alpha=500 (candidate 3)",
         "alpha=500 (candidate 4)",
-        "model=DummyRegressor()",
+        "model=DummyRegressor",
     }
     assert_allclose(baselines(study), top_scores(search, 5))
 
