@@ -23,6 +23,7 @@ from permimp._refitting.loop import Runner
 from permimp._refitting.refits import Refits, cross_validate_each
 from permimp._results.comparison import Comparison
 from permimp._scoring.binding import Scoring
+from permimp._scoring.resolve import is_auto
 from permimp._utils.arrays import Array
 from permimp._utils.checks import is_collection, is_integer
 from permimp._utils.errors import listing
@@ -36,8 +37,8 @@ _REFITS = 2  # of each fold. A model that always scores the same in them is not 
 
 _NEW_FOLDS = (
     "The search's own folds cannot be made again, so these are new ones of the same kind, and the "
-    "baseline differs from mean_test_score. To keep them, give the search a cv, and a halving "
-    "search itself, an integer random_state."
+    "baseline differs from mean_test_score. To keep them, give the splitter an integer "
+    "random_state, and a halving search too."
 )
 _SAME_ROWS = (
     "Pass the X and y that the search was fitted on, in the same order, with the same groups, "
@@ -85,8 +86,8 @@ def search_importance(
         takes the top ones, and a list holds positions in ``cv_results_``. One that failed is never
         taken. A halving search's are from its last round, or for a list from any one round.
     scoring : str, scorer, list or dict, optional
-        By default the search's metric: of several, the one that ``refit`` names, or else the
-        first. The candidates are always chosen by a metric of the search.
+        By default, or with ``"auto"``, the search's metric: of several, the one that ``refit``
+        names, or else the first. The candidates are always chosen by a metric of the search.
     groups, sample_weight : array-like, optional
         As given to the search's ``fit``. They count in the intervals and the scores too.
     params : dict, optional
@@ -119,6 +120,8 @@ def search_importance(
     )
     workers = Workers(n_jobs, verbose)
     rng = as_random_state(random_state)
+    if is_auto(scoring):
+        scoring = None
     record = _Record.of(search, scoring)
     chosen = record.choose(candidates)
 
@@ -203,7 +206,7 @@ class _Record:
 
     def fold_scores(self) -> Array:
         """Return the scores as candidates × folds. Another library's search may have no folds."""
-        columns = []
+        columns: list[Array] = []
         while f"split{len(columns)}_test_{self.metric}" in self.search.cv_results_:
             columns.append(self.column(f"split{len(columns)}"))
         return np.reshape(columns, (len(columns), len(self.column("mean")))).T
@@ -310,7 +313,7 @@ def _check_positions(positions: list[Any], failed: Array, rounds: Array) -> list
 
 def _replay_folds(search: Any, data: Dataset, position: int, seed: int) -> tuple[Folds, bool]:
     """Return the folds of a candidate, and whether they are the very ones that the search had."""
-    cv = getattr(search, "cv", None)
+    cv: Any = getattr(search, "cv", None)
     if is_count(cv):  # scikit-learn's rule, not our own
         cv = check_cv(cv, split_target(data), classifier=is_classifier(search.estimator))
     elif not hasattr(cv, "split") and iter(cv) is cv:

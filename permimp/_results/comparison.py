@@ -52,9 +52,9 @@ class Comparison(Mapping[Any, ImportanceResult]):
     's5'
     """
 
-    def __init__(self, results: Mapping[Any, ImportanceResult], *, _of_search: bool = False):
+    def __init__(self, results: Any, *, _of_search: bool = False) -> None:
         # These fields are what a pickle holds.
-        self._results = dict(results)
+        self._results = _by_name(results)
         self._of_search = _of_search  # the first is the best, and all have the same rows and donors
 
     def __getitem__(self, name: Any) -> ImportanceResult:
@@ -107,7 +107,8 @@ class Comparison(Mapping[Any, ImportanceResult]):
 
         The errors are paired for two candidates of ``search_importance``. They add for results on
         different rows, such as two months, segments or folds. Results from separate calls on the
-        same rows have none. A small p-value says that the group matters more in ``a``.
+        same rows have none. A small p-value says that the group matters more in ``a``. Its
+        table and chart begin with the largest differences, of either sign.
 
         Parameters
         ----------
@@ -131,7 +132,8 @@ class Comparison(Mapping[Any, ImportanceResult]):
         errors = self._errors_of_difference(a, in_first, b, in_second)
         means = first.importances_mean[in_first] - second.importances_mean[in_second]
         titles = [shorten(_title(name), _LONGEST_TITLE) for name in (a, b)]
-        quantity = f"{first._label}: ({titles[0]}) less ({titles[1]})"
+        titles = [f"({title})" if " " in title else title for title in titles]
+        quantity = f"{first._label}: {titles[0]} less {titles[1]}"
         template = quantity.replace("{", "{{").replace("}", "}}")
         return ImportanceResult(
             names,
@@ -277,29 +279,7 @@ def compare(results: Any) -> Comparison:
     >>> change.confidence_interval()[change.names.index("bmi")].round(2).tolist()
     [-0.12, 0.07]
     """
-    if isinstance(results, Comparison):
-        return results
-    if isinstance(results, list | tuple):
-        results = dict(enumerate(results))
-    if not isinstance(results, Mapping):
-        raise TypeError(
-            'results must be a list of ImportanceResult, or a dict such as {"test": result}; '
-            f"got {type(results).__name__}."
-        )
-    flat = {}
-    for name, value in results.items():
-        if isinstance(value, Mapping):
-            flat |= {(name, inner): result for inner, result in value.items()}
-        else:
-            flat[name] = value
-    if not flat:
-        raise ValueError("results is empty, so there is nothing to compare.")
-    for name, value in flat.items():
-        if not isinstance(value, ImportanceResult):
-            raise TypeError(
-                f"The result {name!r} must be an ImportanceResult; got {type(value).__name__}."
-            )
-    return Comparison(flat)
+    return results if isinstance(results, Comparison) else Comparison(results)
 
 
 def plot_comparison(
@@ -334,6 +314,30 @@ def plot_comparison(
     'Range over 5 results'
     """
     return compare(results).plot(kind, top=top, ax=ax)
+
+
+def _by_name(results: Any) -> dict[Any, ImportanceResult]:
+    if isinstance(results, list | tuple):
+        results = dict(enumerate(results))
+    if not isinstance(results, Mapping):
+        raise TypeError(
+            'results must be a list of ImportanceResult, or a dict such as {"test": result}; '
+            f"got {type(results).__name__}."
+        )
+    flat: dict[Any, Any] = {}
+    for name, value in results.items():
+        if isinstance(value, Mapping):
+            flat |= {(name, inner): result for inner, result in value.items()}
+        else:
+            flat[name] = value
+    if not flat:
+        raise ValueError("results is empty, so there is nothing to compare.")
+    for name, value in flat.items():
+        if not isinstance(value, ImportanceResult):
+            raise TypeError(
+                f"The result {name!r} must be an ImportanceResult; got {type(value).__name__}."
+            )
+    return flat
 
 
 @dataclass(frozen=True)

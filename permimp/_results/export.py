@@ -18,11 +18,12 @@ Destination: TypeAlias = str | PathLike[str] | None
 
 _DOTS_PER_INCH = 144  # sharp on a dense screen
 _STYLE = """
-body { font: 16px/1.45 system-ui, sans-serif; max-width: 60em; margin: 2em auto; padding: 0 1em }
+body { font: 16px/1.45 system-ui, sans-serif; max-width: 66em; margin: 2em auto; padding: 0 1em }
 h1 { font-size: 1.6em }
 h2 { font-size: 1.2em; margin-top: 1.6em }
 img { max-width: 100% }
-section { overflow-x: auto }
+section { overflow-x: auto; font-size: 0.9em }
+td:first-child { min-width: 8em }
 thead { border-bottom: 1px solid #888 }
 tbody tr:nth-child(even) { background: #8881 }
 dt { font-weight: bold; margin-top: 0.6em; overflow-wrap: anywhere }

@@ -64,7 +64,10 @@ class Displayed:
     def _best_first(self: Any) -> Array:
         if self.order is not None:
             return np.array([self.names.index(name) for name in self.order])
-        return np.argsort(-self.importances_mean, kind="stable")
+        means = self.importances_mean
+        if self._meaning.column == "difference":  # a fall is as much news as a rise
+            means = np.abs(means)
+        return np.argsort(-means, kind="stable")
 
     def _ranking(self: Any) -> Ranking:
         order = self._best_first()
@@ -126,7 +129,8 @@ class Displayed:
         The keys are ``quantity`` (such as "Rise in log loss"), ``scoring``, ``baseline``,
         ``algorithm``, ``n_folds``, ``notes`` and ``features``. The last is a list, ranked from the
         top. Each item has the columns of ``to_frame``, and ``standard_error``, ``n_rows``,
-        ``columns`` and the raw ``importances``. A number that is unknown or infinite is None.
+        ``columns``, the raw ``importances`` and, in a tree of clusters, the ``parent``. A number
+        that is unknown or infinite is None.
         """
         ranking = self._ranking()
         order = self._best_first()
@@ -134,6 +138,8 @@ class Displayed:
         for key, values in ("standard_error", self.standard_error), ("n_rows", self._row_counts()):
             features[key] = [None] * len(order) if values is None else values[order]
         features["columns"] = [self.groups[name] for name in ranking.names]
+        if self.parents is not None:
+            features["parent"] = [self.parents.get(name) for name in ranking.names]
         features["importances"] = ranking.values
         return {
             "quantity": ranking.label,

@@ -65,6 +65,7 @@ def test_a_group_that_a_result_lacks_is_missing():
     ]
     difference = compare(results).difference(0, 1)
     assert (difference.names, difference.importances_mean.tolist()) == (["a", "c"], [3, -4])
+    assert difference.to_dict()["features"][0]["feature"] == "c"
     with pytest.raises(ValueError, match="no group of the same name"):
         compare([made(a=1), made(b=1)]).difference(0, 1)
 

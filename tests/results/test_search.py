@@ -129,7 +129,7 @@ def two_metrics(model, X, y):
 @pytest.mark.parametrize(
     ("scoring", "refit", "asked", "metric"),
     [
-        (["r2", MSE], MSE, None, MSE),
+        (["r2", MSE], MSE, "auto", MSE),
         ({"fit": "r2", "loss": MSE}, False, None, "fit"),
         (["r2", MSE], False, MSE, MSE),
         (two_metrics, "bias", None, "bias"),

@@ -1,5 +1,6 @@
 """Axes, colours and text that all charts share. They follow the style that is in force."""
 
+import textwrap
 from collections.abc import Sequence
 from math import ceil
 from typing import Any
@@ -19,6 +20,7 @@ WIDE_LETTER_INCHES = 0.1  # the same where texts must not touch
 ROW_MARGIN = 0.6  # above the first row and below the last, in rows
 
 _ROWS_IN_SIGHT = 60  # the foot of a longer chart needs scrolling
+_LETTERS_ACROSS = 80  # in one line of the label under the rows
 _KEY_ROWS = 20
 _MOST_TEXT_SHARE = 0.4  # of the width, for the values beside the bars
 _LEAST_SLANTED_INCHES = 0.2  # between slanted labels
@@ -103,6 +105,7 @@ def say_hidden(ax: Any, count: int, total: int) -> None:
 
 def finish_rows(ax: Any, label: str, legend: str, count: int, origin: float = 0) -> Any:
     ax.axvline(origin, color=ink(ax), linewidth=0.8)
+    label = textwrap.fill(label, _LETTERS_ACROSS)
     ax.set_xlabel(label + (f"\n({legend})" if legend else ""), **PLAIN)
     ax.set_ylim(count - 1 + ROW_MARGIN, -ROW_MARGIN)
     ax.spines[["top", "right", "left"]].set_visible(False)

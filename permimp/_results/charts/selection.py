@@ -34,10 +34,14 @@ def draw_kept(result: ImportanceResult, kept_names: Collection[str], ax: Any) ->
 
 
 def draw_rounds(
-    first: ImportanceResult, means: Array, bounds: Array, confirmed: Mapping[str, int], ax: Any
+    first: ImportanceResult,
+    means: Array,
+    bounds: Array | None,
+    confirmed: Mapping[str, int],
+    ax: Any,
 ) -> Any:
     """Draw the same, with a colour for each round. Values are those of the deciding rounds."""
-    remark = f"in the deciding round; {_LINES}"
+    remark = "in the deciding round" + ("" if bounds is None else f"; {_LINES}")
     return _draw_bars(first, means, bounds, confirmed, "Kept in round {}", remark, ax)
 
 
