@@ -18,7 +18,6 @@ from math import ceil, comb
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import logit
 from sklearn.utils.random import sample_without_replacement
 
 from permimp._algorithms.base import tiles
@@ -27,16 +26,18 @@ from permimp._data.groups import unique_names
 from permimp._engine.attempt import check_shuffled_outputs
 from permimp._engine.reporting import make_result
 from permimp._methods.outputs import (
+    LOG_ODDS,
     RAW_SCORE_FIRST,
     RESPONSE_METHODS,
+    Link,
     Observation,
+    find_link,
     find_method,
     observe,
     under_one_bar,
     with_numbers,
 )
-from permimp._models.model import Function, Model, as_model
-from permimp._models.wrappers import final_estimator, prediction_kind
+from permimp._models.model import as_model
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, Meaning
 from permimp._scoring.tallies.outputs import AllOutputs
@@ -67,18 +68,6 @@ _LEAST_BATCH_ROWS = 4  # so that cutting the rows evenly leaves at least 2 in ea
 # A D below this share of the outputs is only rounding, and counts as 0.
 _FLOAT64_ROUNDING = 1e-10
 _ROUNDING_STEPS = 16  # of a narrower float
-
-# Their probabilities are shares of votes, which have passed through no link.
-_VOTERS = {
-    "sklearn.BaggingClassifier",
-    "sklearn.DecisionTreeClassifier",
-    "sklearn.ExtraTreeClassifier",
-    "sklearn.ExtraTreesClassifier",
-    "sklearn.KNeighborsClassifier",
-    "sklearn.RadiusNeighborsClassifier",
-    "sklearn.RandomForestClassifier",
-}
-_LEAST_SHARE = 1e-5  # of the votes, other than 0
 
 _OVERLAP = "Pairs of groups that share a column are left out."
 
@@ -157,8 +146,8 @@ def interaction_importance(
     model, method = with_numbers(model, method, data.table)
     n_predictions = n_sets * n_repeats * data.table.n_rows
 
-    def measure(observation: Observation) -> tuple[list[Pair] | None, Array, _Link | None]:
-        link = _find_link(observation) if response_method == "auto" else None
+    def measure(observation: Observation) -> tuple[list[Pair] | None, Array, Link | None]:
+        link = find_link(observation) if response_method == "auto" else None
         interactions = _Interactions(
             observation=observation,
             groups=columns,
@@ -184,15 +173,7 @@ def interaction_importance(
     )
     observation.warn_of_doubts(strengths)
 
-    names = list(groups)
-    members: dict[str, tuple[str, ...]] = {}
-    if chosen is None:
-        measured = {f"{name} × rest": groups[name] for name in names}
-    else:
-        titles = unique_names(f"{names[a]} × {names[b]}" for a, b in chosen)
-        by_title = dict(zip(titles, chosen, strict=True))
-        members = {title: (names[a], names[b]) for title, (a, b) in by_title.items()}
-        measured = {title: _columns_of_pair(columns, pair) for title, pair in by_title.items()}
+    measured, members = _name_pairs(groups, chosen)
     lacks_pairs = is_integer(wanted) and len(measured) < comb(wanted, 2)
     return make_result(
         measured,
@@ -212,6 +193,21 @@ def interaction_importance(
             "permutation_importance for that."
         ),
     )
+
+
+def _name_pairs(
+    groups: Groups, pairs: list[Pair] | None
+) -> tuple[Groups, dict[str, tuple[str, ...]]]:
+    """Return the columns and the two groups of each pair. None means each against the rest."""
+    if pairs is None:
+        return {f"{name} × rest": columns for name, columns in groups.items()}, {}
+    names = list(groups)
+    named = [(names[a], names[b]) for a, b in pairs]
+    members: dict[str, tuple[str, ...]] = dict(
+        zip(unique_names(f"{a} × {b}" for a, b in named), named, strict=True)
+    )
+    columns = {title: np.concatenate([groups[a], groups[b]]) for title, (a, b) in members.items()}
+    return columns, members
 
 
 def _check_pairs(pairs: Any, groups: Groups) -> Any:
@@ -295,67 +291,6 @@ def _sample_rows(data: Dataset, max_samples: Any, rng: np.random.RandomState) ->
     return data
 
 
-class _Link(NamedTuple):
-    """From a model's outputs back to its raw score."""
-
-    title: str
-    function: Callable[[Array], Array]
-
-
-def _centred_logs(probabilities: Array) -> Array:
-    """Undo a softmax, up to what all classes share. A probability of 0 makes them all infinite."""
-    is_zero = probabilities == 0
-    logs = np.log(np.where(is_zero, 1, probabilities))
-    centred = logs - logs.mean(axis=-1, keepdims=True)
-    return np.where(is_zero.any(axis=-1, keepdims=True), np.inf, centred)
-
-
-_LOG_ODDS = _Link("log-odds", logit)
-_LOG_ODDS_OF_CLASSES = _Link("log-odds", _centred_logs)
-
-
-def _find_link(observation: Observation) -> _Link | None:
-    model = observation.algorithm.request.model
-    if observation.response.title != "probability":
-        log = _log_link(model)
-        return None if log is None else _Link("log of the prediction", log)
-    if _are_votes(model, observation.outputs):
-        return None
-    counted = observation.outputs[:, observation.response.columns]
-    is_softmax = counted.shape[1] > 2 and np.allclose(counted.sum(axis=1), 1)
-    return _LOG_ODDS_OF_CLASSES if is_softmax else _LOG_ODDS
-
-
-def _are_votes(model: Model, probabilities: Array) -> bool:
-    """Votes may be exactly 0 or 1. A link reaches those only by way of values very near them."""
-    if prediction_kind(final_estimator(model.core)) in _VOTERS:
-        return True
-    distances = np.minimum(probabilities, 1 - probabilities)
-    is_certain = distances <= 0
-    return bool(is_certain.any() and (distances[~is_certain] > _LEAST_SHARE).all())
-
-
-def _log_link(model: Model) -> Callable[[Array], Array] | None:
-    """Return the log that turns ``predict`` back into the model's raw score, if there is one.
-
-    scikit-learn's regressors have no method that gives that score.
-    """
-    if isinstance(model, Function):
-        return None
-    last = final_estimator(model.core)
-    match prediction_kind(last):
-        case "sklearn.PoissonRegressor" | "sklearn.GammaRegressor":
-            return np.log
-        case "sklearn.TweedieRegressor":
-            is_log = last.link == "log" or (last.link == "auto" and last.power > 0)
-            return np.log if is_log else None
-        case "sklearn.HistGradientBoostingRegressor" | "sklearn.MLPRegressor":
-            return np.log if getattr(last, "loss", None) in ("poisson", "gamma") else None
-        case "sklearn.TransformedTargetRegressor":
-            return last.func if last.func in (np.log, np.log1p) else None
-    return None
-
-
 class _Corners(NamedTuple):
     """The four outputs of D, as repeats × rows × outputs. ``own`` is the same in all repeats."""
 
@@ -381,7 +316,7 @@ class _Interactions:
     observation: Observation
     groups: list[Array]
     weights: Array | None
-    link: _Link | None
+    link: Link | None
     n_repeats: int
     seed: int
     workers: Workers
@@ -490,7 +425,7 @@ class _Interactions:
         with np.errstate(invalid="ignore", over="ignore"):
             difference = (outputs.own - outputs.first) - (outputs.second - outputs.both)
             rounding = max(_FLOAT64_ROUNDING, _ROUNDING_STEPS * precision) * (size + largest)
-            if self.link is _LOG_ODDS:  # a probability near 1 has few digits left for its odds
+            if self.link is LOG_ODDS:  # a probability near 1 has few digits left for its odds
                 rounding += _ROUNDING_STEPS * precision * np.exp(largest)
         is_rounding = np.abs(difference) < rounding
         if self.link is not None:  # a probability was rounded all the way to 0 or 1

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
+from scipy.special import logit
 
 from permimp._algorithms import Algorithm, OutputRequest
 from permimp._data import Table, factorize
@@ -13,7 +14,7 @@ from permimp._engine.loop import run_job
 from permimp._engine.planning import Job
 from permimp._engine.reporting import NOISE, notes_of
 from permimp._models.model import RAW_SCORE, Function, Model
-from permimp._models.wrappers import final_estimator, tags_of
+from permimp._models.wrappers import final_estimator, prediction_kind, tags_of
 from permimp._scoring.tallies.base import Tally, TallySpec
 from permimp._scoring.tallies.outputs import Watched
 from permimp._utils.arrays import Array
@@ -36,6 +37,18 @@ _TAKEN_AS_LABELS = (
     "The model gives a few different integers, which were taken as class labels. If they are "
     "amounts, let it return floats."
 )
+
+# Their probabilities are shares of votes, which have passed through no link.
+_VOTERS = {
+    "sklearn.BaggingClassifier",
+    "sklearn.DecisionTreeClassifier",
+    "sklearn.ExtraTreeClassifier",
+    "sklearn.ExtraTreesClassifier",
+    "sklearn.KNeighborsClassifier",
+    "sklearn.RadiusNeighborsClassifier",
+    "sklearn.RandomForestClassifier",
+}
+_LEAST_SHARE = 1e-5  # of the votes, other than 0
 
 _TITLES = {
     "predict_proba": "probability",
@@ -249,11 +262,8 @@ class Observation:
     @property
     def notes(self) -> list[str]:
         model = self.algorithm.request.model.core
-        if not isinstance(model, _ClassIndicators):
-            return notes_of(self.algorithm)
-        # Why no algorithm reads the indicators is of no use to the caller.
-        notes = [note for note in notes_of(self.algorithm) if note == NOISE]
-        return [*notes, _TAKEN_AS_LABELS] if model.is_guess else notes
+        is_guess = isinstance(model, _ClassIndicators) and model.is_guess
+        return notes_of(self.algorithm) + ([_TAKEN_AS_LABELS] if is_guess else [])
 
     def warn_of_doubts(self, values: Array) -> None:
         """Warn if the model is random, or if some of the ``values`` found are not finite."""
@@ -284,6 +294,67 @@ def observe(
 
     request = OutputRequest(model, table, [method], n_predictions=n_predictions)
     return attempt(request, algorithm, work_with)
+
+
+class Link(NamedTuple):
+    """From a model's outputs back to its raw score."""
+
+    title: str
+    function: Callable[[Array], Array]
+
+
+def _centred_logs(probabilities: Array) -> Array:
+    """Undo a softmax, up to what all classes share. A probability of 0 makes them all infinite."""
+    is_zero = probabilities == 0
+    logs = np.log(np.where(is_zero, 1, probabilities))
+    centred = logs - logs.mean(axis=-1, keepdims=True)
+    return np.where(is_zero.any(axis=-1, keepdims=True), np.inf, centred)
+
+
+LOG_ODDS = Link("log-odds", logit)
+_LOG_ODDS_OF_CLASSES = Link("log-odds", _centred_logs)
+
+
+def find_link(observation: Observation) -> Link | None:
+    model = observation.algorithm.request.model
+    if observation.response.title != "probability":
+        log = _log_link(model)
+        return None if log is None else Link("log of the prediction", log)
+    if _are_votes(model, observation.outputs):
+        return None
+    counted = observation.outputs[:, observation.response.columns]
+    is_softmax = counted.shape[1] > 2 and np.allclose(counted.sum(axis=1), 1)
+    return _LOG_ODDS_OF_CLASSES if is_softmax else LOG_ODDS
+
+
+def _are_votes(model: Model, probabilities: Array) -> bool:
+    """Votes may be exactly 0 or 1. A link reaches those only by way of values very near them."""
+    if prediction_kind(final_estimator(model.core)) in _VOTERS:
+        return True
+    distances = np.minimum(probabilities, 1 - probabilities)
+    is_certain = distances <= 0
+    return bool(is_certain.any() and (distances[~is_certain] > _LEAST_SHARE).all())
+
+
+def _log_link(model: Model) -> Callable[[Array], Array] | None:
+    """Return the log that turns ``predict`` back into the model's raw score, if there is one.
+
+    scikit-learn's regressors have no method that gives that score.
+    """
+    if isinstance(model, Function):
+        return None
+    last = final_estimator(model.core)
+    match prediction_kind(last):
+        case "sklearn.PoissonRegressor" | "sklearn.GammaRegressor":
+            return np.log
+        case "sklearn.TweedieRegressor":
+            is_log = last.link == "log" or (last.link == "auto" and last.power > 0)
+            return np.log if is_log else None
+        case "sklearn.HistGradientBoostingRegressor" | "sklearn.MLPRegressor":
+            return np.log if getattr(last, "loss", None) in ("poisson", "gamma") else None
+        case "sklearn.TransformedTargetRegressor":
+            return last.func if last.func in (np.log, np.log1p) else None
+    return None
 
 
 def for_every_row(donors: Array, n_rows: int) -> Draws:

@@ -1,6 +1,7 @@
 """Each group's share of one row's output."""
 
 from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
 from functools import partial
 from itertools import permutations, product
 from typing import Any, NamedTuple
@@ -105,7 +106,6 @@ def shapley_values(
     enumerated = n_groups <= _MOST_ENUMERATED
     n_sets = 2**n_groups - 1 if enumerated else 2 * int(n_orders) * (n_groups - 1) + 1
     n_predictions = n_sets * len(explained.rows) * len(explained.background)
-    state = rng.get_state()
 
     def explain(observation: Observation) -> tuple[Array, bool]:
         """Return the values, and whether they are exact."""
@@ -116,8 +116,7 @@ def shapley_values(
         check_predictions(n_predictions, cure)
         if enumerated:
             return _along_orders(explained, observation, _all_orders(coalitions), workers), True
-        rng.set_state(state)  # a second attempt samples the same orders
-        orders = _sampled_orders(coalitions, n_orders, rng)
+        orders = _sampled_orders(coalitions, n_orders, deepcopy(rng))  # the same in each attempt
         return _along_orders(explained, observation, orders, workers), False
 
     def explain_and_check(observation: Observation) -> tuple[Array, bool]:

@@ -1,7 +1,7 @@
 """A linear model of the outputs near one row."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import linalg
@@ -199,7 +199,7 @@ class _LocalRidges:
     less the row's. So the row itself is a sample of zeros with weight 1, and a group or an output
     that never varies gets a slope of exactly 0.
 
-    Call ``add`` until each row has seen every sample, and then ``solve_all``.
+    Call ``add`` or ``merge`` until each row has seen every sample, and then ``solve_all``.
     """
 
     def __init__(self, samples: _Samples, n_outputs: int) -> None:
@@ -216,6 +216,11 @@ class _LocalRidges:
             self._sums[row] += weighted.sum(axis=0)
             self._squares[row] += (weighted * targets[part]).sum(axis=0)
             self._products[row] += unlike @ weighted
+
+    def merge(self, other: Self) -> None:
+        self._sums += other._sums
+        self._squares += other._squares
+        self._products += other._products
 
     def solve_all(self, workers: Workers) -> _Fit:
         """Call this only once: to save memory, each row's fit takes the place of its sums."""
@@ -272,24 +277,18 @@ def _sum_samples(
     table = explained.table
     n_samples = samples.picks.shape[1]
     n_predictions = n_samples * (1 if explained.groups_cover_all else len(explained.rows))
-    ridges: _LocalRidges | None = None
 
     def sum_batch(batch: slice, workers: Workers) -> tuple[Observation, _LocalRidges]:
         donors = explained.background[samples.picks[:, batch]]
         both = table.append(as_table(table.scramble(explained.columns, donors)))
 
-        added: set[int] = set()  # a second attempt skips these rows
-
-        def add_batch(observation: Observation) -> _LocalRidges:
-            nonlocal ridges
-            ridges = ridges or _LocalRidges(samples, observation.outputs.shape[1])
+        def add_rows(observation: Observation) -> _LocalRidges:
+            ridges = _LocalRidges(samples, observation.outputs.shape[1])
             for row, outputs in _outputs_near_rows(explained, observation, workers):
-                if row not in added:
-                    ridges.add(row, batch, outputs - observation.outputs[row])
-                    added.add(row)
+                ridges.add(row, batch, outputs - observation.outputs[row])
             return ridges
 
-        return explained.observe(both, add_batch, n_predictions=n_predictions, algorithm=algorithm)
+        return explained.observe(both, add_rows, n_predictions=n_predictions, algorithm=algorithm)
 
     def batch_size(n_outputs: int) -> int:
         sample_bytes = max(table.row_bytes, 8 * len(explained.groups), 8 * n_outputs)
@@ -302,7 +301,8 @@ def _sum_samples(
     observation, ridges = sum_batch(first, workers)
     size = batch_size(observation.outputs.shape[1])
     for start in range(first.stop, n_samples, size):
-        observation, ridges = sum_batch(slice(start, start + size), workers.quiet)
+        observation, of_batch = sum_batch(slice(start, start + size), workers.quiet)
+        ridges.merge(of_batch)
     return observation, ridges
 
 
