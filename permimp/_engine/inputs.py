@@ -7,6 +7,7 @@ from typing import Any, Self
 from permimp._algorithms import ALGORITHMS
 from permimp._data import Dataset, Groups, resolve_groups
 from permimp._models.model import Model, as_model
+from permimp._models.rankers import with_qid_as_labels, without_qid
 from permimp._scoring.binding import may_be_row_mean
 from permimp._scoring.resolve import resolve_scorers
 from permimp._scoring.scorers import Scorer
@@ -127,6 +128,7 @@ class CheckedInputs:
     def of(
         cls, estimator: Any, data: Dataset, scoring: Any, feature_groups: Any, workers: Workers
     ) -> "CheckedInputs":
+        data = with_qid_as_labels(estimator, data)
         groups = resolve_groups(feature_groups, data.table, data.names)
         return cls.of_groups(estimator, data, scoring, groups, workers)
 
@@ -136,4 +138,4 @@ class CheckedInputs:
     ) -> "CheckedInputs":
         model = as_model(estimator, data.table, data.y)
         scorers = resolve_scorers(model, scoring, data)
-        return cls(model, data, groups, scorers, workers, scoring)
+        return cls(model, data, without_qid(estimator, data, groups), scorers, workers, scoring)

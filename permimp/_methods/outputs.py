@@ -77,31 +77,28 @@ def with_numbers(model: Model, method: str, table: Table) -> tuple[Model, str]:
     kind = tags and tags.estimator_type
     if method not in ("predict", "__call__") or kind == "regressor":
         return model, method
-
-    classes = model.classes
-    is_guess = False
-    if classes is None:
-        outputs = OutputRequest(model, table, [method]).own_outputs()[method]
-        is_guess = kind not in _GIVE_LABELS and outputs.dtype.kind in "iu"
-        if _are_amounts(outputs) or (is_guess and not _look_like_labels(outputs)):
-            return model, method
-        classes = [_distinct(column) for column in outputs.reshape(len(outputs), -1).T]
-    elif not (method == "predict" and (kind or model.is_classifier)):
+    outputs = OutputRequest(model, table, [method]).own_outputs()[method]
+    outputs = outputs.reshape(len(outputs), -1)
+    is_guess = model.classes is None and kind not in _GIVE_LABELS and outputs.dtype.kind in "iu"
+    if is_guess and len(np.unique(outputs)) > min(_MOST_GUESSED_CLASSES, len(outputs) / 2):
+        return model, method  # amounts, such as prices, seldom come twice
+    classes = _classes_by_target(model, outputs)
+    if all(set(labels.tolist()) <= {0, 1} for labels in classes):  # these are indicators already
         return model, method
-    by_target = classes if isinstance(classes, list) else [classes]
-    # Multi-label models give a column of 0 or 1 for each of their classes already.
-    if all(set(labels.tolist()) <= {0, 1} for labels in by_target) or _is_multilabel(model, table):
-        return model, method
-    return Model(_ClassIndicators(model, method, by_target, is_guess)), "predict"
+    return Model(_ClassIndicators(model, method, classes, is_guess)), "predict"
 
 
-def _are_amounts(outputs: Array) -> bool:
-    return outputs.dtype.kind not in "biuUSO" or isinstance(outputs.flat[0], float)
-
-
-def _look_like_labels(integers: Array) -> bool:
-    """Tell class numbers from amounts, such as prices, which seldom come twice."""
-    return len(np.unique(integers)) <= min(_MOST_GUESSED_CLASSES, len(integers) / 2)
+def _classes_by_target(model: Model, outputs: Array) -> list[Array]:
+    """Return the classes of each column of outputs, or nothing if they are no labels."""
+    if model.classes is None:
+        are_labels = outputs.dtype.kind in "biuUSO" and not isinstance(outputs.flat[0], float)
+        return [_distinct(column) for column in outputs.T] if are_labels else []
+    classes = model.classes if isinstance(model.classes, list) else [model.classes]
+    are_labels = len(classes) == outputs.shape[1] and all(
+        set(column.tolist()) <= set(labels.tolist())
+        for column, labels in zip(outputs.T, classes, strict=True)
+    )
+    return classes if are_labels else []
 
 
 def _distinct(labels: Array) -> Array:
@@ -111,12 +108,6 @@ def _distinct(labels: Array) -> Array:
     except TypeError:
         distinct = labels[np.unique(factorize(labels), return_index=True)[1]]
         return distinct[np.argsort(distinct.astype(str))]
-
-
-def _is_multilabel(model: Model, table: Table) -> bool:
-    if not isinstance(model.classes, np.ndarray):
-        return False
-    return model.call("predict", table.rows(np.arange(min(table.n_rows, 2))))[0].size > 1
 
 
 class _ClassIndicators:

@@ -8,16 +8,18 @@ import numpy as np
 
 from permimp._data import Dataset, Table, as_array, find_named_column, label_codes
 from permimp._data.dataset import split_by_label
-from permimp._engine.errors import LEAST_ROWS
+from permimp._engine.errors import LEAST_ROWS, note_on_training_rows, without_errors
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.measurement import check_baselines
 from permimp._engine.reporting import deliver
 from permimp._engine.shuffling import measure_shuffles
+from permimp._results.importance import ImportanceResult
 from permimp._scoring.binding import Scoring
 from permimp._utils.checks import count_samples, is_integer
 from permimp._utils.errors import listing, warn
 from permimp._utils.seeds import draw_seed
 from permimp._utils.workers import Workers
+from permimp.samplers import Shuffle
 from permimp.samplers._draws import TooFewRows
 
 _MOST_NAMES = 20  # of segments, for each reason to leave them out
@@ -46,10 +48,12 @@ def segment_importance(
     algorithm: str = "auto",
     verbose: int = 0,
 ) -> dict[Any, Any]:
-    """Measure permutation importance in each segment, on its own rows and with its own donors.
+    """Measure permutation importance in each segment, such as a class, a shop or a month.
 
-    A segment gets what ``permutation_importance`` gives for its rows alone, and the other
-    arguments are those of that function. ``max_samples`` applies to each segment.
+    A segment gets what ``permutation_importance`` gives for its rows alone. A segment of one class
+    takes its donors from all rows, since its own would all point to the same class. The other
+    arguments are those of ``permutation_importance``. ``max_samples`` and ``tol`` apply to each
+    segment, and the segments share ``max_time``.
 
     Parameters
     ----------
@@ -103,14 +107,19 @@ def segment_importance(
     scorers = [scorer.for_classes(inputs.model.classes) for scorer in inputs.scorers]
 
     options = options.for_one_of(len(segments), pooled=False)
+    note = note_on_training_rows(inputs, options)
+    has_varied_y = not _has_one_class(data)
     results: dict[Any, Any] = {}
     left_out: dict[str, list[Any]] = {}
     for label, rows in workers.track(segments.items()):
         segment = replace(inputs, data=data.take(rows), scorers=scorers)
+        donors = data.table if has_varied_y and _has_one_class(segment.data) else None
         try:
-            results[label] = _measure_segment(segment, options, seed)
+            measured = _measure_segment(segment, options, seed, donors)
         except TooFewRows as reason:
             left_out.setdefault(str(reason), []).append(label)
+        else:
+            results[label] = deliver(without_errors(measured, note), scoring)
     reasons = " ".join(f"{listing(names, _MOST_NAMES)}: {why}" for why, names in left_out.items())
     if not results:
         raise ValueError(f"No segment of labels can be measured. {reasons}")
@@ -125,13 +134,29 @@ def _labels_in(table: Table, j: int) -> Any:
     return table.select(np.array([j])) if values.dtype.kind == "f" else values
 
 
-def _measure_segment(segment: CheckedInputs, options: ShuffleOptions, seed: int) -> Any:
+def _has_one_class(data: Dataset) -> bool:
+    """Tell whether all rows that count have the same y."""
+    if isinstance(data.y, Mapping | None):
+        return False
+    y = as_array(data.y)
+    y = y if data.weights is None else y[data.weights > 0]
+    return len(y) > 0 and not label_codes(y).any()
+
+
+def _measure_segment(
+    segment: CheckedInputs, options: ShuffleOptions, seed: int, donors: Table | None
+) -> list[ImportanceResult]:
     n_rows = segment.data.table.n_rows
     most = options.max_samples
     n_measured = int(min(most, n_rows) if is_integer(most) else most * n_rows)
     _check_score(segment, n_measured)
-    results = measure_shuffles(segment, replace(options, max_samples=n_measured), seed)
-    return deliver(results, segment.scoring)
+    if donors is not None and not isinstance(options.sampler, Shuffle | None):
+        raise TooFewRows(
+            "A segment of one class needs donors from all rows, which a sampler cannot give. Call "
+            "permutation_importance with the sampler and per_row=True, and then by(labels)."
+        )
+    options = replace(options, max_samples=n_measured)
+    return measure_shuffles(segment, options, seed, donors=donors)
 
 
 def _check_score(segment: CheckedInputs, n_measured: int) -> None:
@@ -142,7 +167,7 @@ def _check_score(segment: CheckedInputs, n_measured: int) -> None:
         raise TooFewRows(f"Under {LEAST_ROWS} rows count towards the score. Merge small segments.")
     for scorer in segment.scorers:
         needs_varied_y = scorer.facts is not None and scorer.facts.needs_varied_y
-        if needs_varied_y and not label_codes(as_array(data.y)[counted]).any():
+        if needs_varied_y and _has_one_class(data):
             raise TooFewRows(
                 f"{scorer.name!r} is undefined where all rows have the same y. Choose a metric "
                 'such as "neg_log_loss" or "neg_mean_squared_error".'

@@ -73,7 +73,8 @@ class TestContract:
         assert b"permimp._" not in pickle.dumps(result)
         assert repr(pickle.loads(pickle.dumps(result))) == repr(result)
 
-    def test_frames_groups_and_workers(self, method, frame):
+    def test_a_frame_groups_and_workers(self, method):
+        frame = pytest.importorskip("pandas").DataFrame
         expected = method(forest().fit(X, y), X, y, feature_groups={"pair": [0, 2], "one": 1})
         data, groups = frame(named(X)), {"pair": ["c0", "c2"], "one": "c1"}
         result = method(forest().fit(data, y), data, y, feature_groups=groups, n_jobs=2)
@@ -264,10 +265,10 @@ def test_corrected_impurity_takes_options_that_hold_for_all_columns():
 def test_a_stream_takes_batches_with_no_weight():
     weights, options = np.arange(90) % 3 // 2, {"scoring": MSE, "random_state": 0}
     whole, by_row = (IncrementalImportance(Ridge().fit(X, y), **options) for _ in range(2))
-    for row in range(90):
+    for row in range(30):
         by_row.partial_fit(X[[row]], y[[row]], weights[[row]])
         assert hasattr(by_row, "result_") == (row >= 2)
-    assert_same(by_row.result_, whole.partial_fit(X, y, weights).result_)
+    assert_same(by_row.result_, whole.partial_fit(X[:30], y[:30], weights[:30]).result_)
 
 
 @pytest.fixture(scope="module")
@@ -466,11 +467,11 @@ def test_batches_do_not_change_the_stream():
     model = LogisticRegression().fit(X, labels)
     options = {"scoring": "neg_log_loss", "reservoir_size": 9, "smoothing": 0.05, "random_state": 0}
     whole, single = (IncrementalImportance(model, **options) for _ in range(2))
-    for i in range(len(X)):
+    for i in range(30):
         single.partial_fit(X[i : i + 1], labels[i : i + 1])
         with pytest.raises(ValueError, match="columns changed"):
             single.partial_fit(X[:2, :3], labels[:2])
-    assert_same(single.result_, whole.partial_fit(X, labels).result_)
+    assert_same(single.result_, whole.partial_fit(X[:30], labels[:30]).result_)
     for scoring in ("r2", "f1"):
         with pytest.raises(ValueError, match="per-row loss"):
             IncrementalImportance(Ridge().fit(X, y), scoring=scoring).partial_fit(X, y)

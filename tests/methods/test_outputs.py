@@ -140,7 +140,7 @@ MIB = 4
     ("explain", "shape", "n_outputs", "options"),
     [
         (surrogate, (2, 150), 1, {"n_samples": 4000, "feature_groups": None}),
-        (surrogate, (9, 3), 20, {"n_samples": 30_000}),
+        (surrogate, (3, 3), 20, {"n_samples": 30_000}),
         (shapley, (9, 60), 50, {"n_orders": 3}),
         (interactions, (300, 12), 40, {}),
     ],
@@ -193,6 +193,12 @@ def test_the_labels_of_clusters_and_of_several_targets():
     predicted = model.predict(X)
     expected = np.c_[predicted[:, 0], np.eye(3)[predicted[:, 1]]]
     assert_allclose(result.base_values + values.sum(axis=1), expected, atol=1e-12)
+
+
+def test_probabilities_from_predict_are_no_labels():
+    model = OnlyLabels(["no", "yes"])
+    model.predict = lambda X: np.tanh(X[:, 0]) ** 2
+    assert_allclose(shapley(model, X)[1], shapley(model.predict, X)[1])
 
 
 def test_integers_that_seldom_repeat_are_amounts():

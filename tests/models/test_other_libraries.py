@@ -54,6 +54,46 @@ def test_the_pairs_of_catboost_follow_their_rows(n_pairs):
     assert_array_equal(fitted[0].predict(X), model.predict(X))
 
 
+@pytest.fixture(scope="module")
+def with_qid():
+    frame = pytest.importorskip("pandas").DataFrame(X, columns=list("abc"))
+    frame.insert(1, "qid", QUERIES)
+    model = pytest.importorskip("xgboost").XGBRanker(n_estimators=3, max_depth=2, n_jobs=1)
+    return model.fit(frame, GRADES), frame, GRADES
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        (permimp.permutation_importance, {"n_repeats": 1}),
+        (permimp.permutation_importance, {"scoring": "ndcg@3"}),
+        (permimp.group_only_importance, {"n_repeats": 1}),
+        (permimp.multipass_importance, {"n_repeats": 1}),
+        (permimp.shapley_importance, {"n_orders": 1}),
+        (permimp.covered_importance, {"scoring": "ndcg"}),
+        (permimp.null_importance, {"n_permutations": 2}),
+        (permimp.corrected_impurity_importance, {"n_repeats": 1}),
+    ],
+)
+def test_the_qid_column_is_no_feature(with_qid, method, options):
+    result = method(*with_qid, **options | SEEDED)
+    assert result.names == ["a", "qid", "b", "c"]
+    assert not result.importances[1].any()
+    assert result.importances_mean.argmax() == 0
+
+
+@pytest.mark.parametrize("scoring", [None, "auto", "ndcg@3"])
+def test_ndcg_keeps_its_weights_under_routing(scoring):
+    model = pytest.importorskip("lightgbm").LGBMRanker(n_estimators=2, n_jobs=1, verbose=-1)
+    options = {"scoring": scoring, "cv": 2, "n_repeats": 1, "refit": False} | SEEDED
+    selector = permimp.PermutationImportance(model.set_params(min_child_samples=5), **options)
+    metadata = {"groups": QUERIES, "sample_weight": 1.0 + QUERIES % 3 * 9}
+    expected = selector.fit(X, GRADES, **metadata).result_
+    with config_context(enable_metadata_routing=True):
+        model.set_fit_request(sample_weight=True)
+        assert_same(selector.fit(X, GRADES, **metadata).result_, expected)
+
+
 def test_an_offset_is_refused_unless_the_scorer_gets_it_too():
     model = pytest.importorskip("xgboost").XGBRegressor(n_estimators=3, n_jobs=1)
     offset = 100 * X[:, 2]

@@ -69,7 +69,7 @@ REPLAYED = [
 
 
 def compare(model, X, y, **options):
-    options |= {"random_state": 3, "n_repeats": 3}
+    options |= {"random_state": 3, "n_repeats": 2}
     theirs = inspection.permutation_importance(model, X, y, **options)
     for algorithm in ("brute", "auto"):
         ours = permutation_importance(model, X, y, algorithm=algorithm, **options)

@@ -77,7 +77,7 @@ def test_against_scikit_survival(seed, n_rows, n_times, step):
 def test_it_is_the_own_score(module, name, settings):
     last = getattr(pytest.importorskip(f"sksurv.{module}"), name)(**settings)
     model = make_pipeline(StandardScaler(), last).fit(X, y)
-    result = permutation_importance(model, X, y, **OPTIONS)
+    result = permutation_importance(model, X, y, intervals=True, **OPTIONS)
     assert result._meaning.in_words(result.scoring) == "drop in concordance index"
     assert_same(result, inspection.permutation_importance(model, X, y, **OPTIONS))
     assert result.p_values()[0] < 0.05
