@@ -224,8 +224,8 @@ class _Progress:
         self._noise_shares = np.ones(n_groups)
 
     def record(self, step: int, groups: Array, results: list[ImportanceResult]) -> None:
-        if self.repeats[step] == 1:
-            self._noise_shares[groups] = np.max([_noise_shares(each) for each in results], axis=0)
+        shares = [_noise_shares(result, self.repeats[step]) for result in results]
+        self._noise_shares[groups] = np.max(shares, axis=0)
         if self.sizes[step] < self.sizes[-1]:
             results = [_widened(result) for result in results]
         if not self.rounds:
@@ -292,8 +292,10 @@ class _Progress:
     def _steps_for(self, target: float) -> Array:
         """Return the next step of each group: the first that suffices, or the longest jump."""
         last = len(self.sizes) - 1
-        most_rows = _LONGEST_JUMP * self.sizes[self.step]
-        furthest = np.where(most_rows < self.sizes[-1], self.sizes.searchsorted(most_rows), last)
+        furthest = self.sizes.searchsorted(_LONGEST_JUMP * self.sizes[self.step])
+        # Only all the rows show well enough whether more than two repeats would help.
+        all_rows = self.sizes.argmax()
+        furthest = np.where(self.step < all_rows, furthest.clip(max=all_rows + 1), last)
         if not self._is_timed:  # with a clock, the pace of a much smaller round says too little
             furthest = np.maximum(furthest, self._least_step)
         wanted = np.minimum(self._suffices(target).argmax(axis=1), furthest)
@@ -309,18 +311,19 @@ def _widened(result: ImportanceResult) -> ImportanceResult:
     return replace(result, standard_error=wider, _errors=errors)
 
 
-def _noise_shares(result: ImportanceResult) -> Array:
-    """Return the most that endless repeats could take off the variance of one, as a share.
+def _noise_shares(result: ImportanceResult, n_repeats: int) -> Array:
+    """Estimate what share of the variance of one repeat is the noise of shuffling.
 
-    The rises of the pairs vary by their row, by their donor, and by the noise. The errors differ
-    from that by how the first two covary, which shows how large these are at the least.
+    Say a rise in loss varies by ``rows``, from its row and its donor, and by ``noise``. Each row
+    plays both parts, so the variance of an importance is ``2 * rows + noise / n_repeats``.
     """
     errors = result._errors
     if errors.standard_error is None or errors.noise is None:
         return np.ones(len(result.names))
-    variance = np.square(errors.standard_error)
+    of_one_rise = n_repeats * errors.noise  # rows + noise
+    noise = (2 * of_one_rise - np.square(errors.standard_error)) / (2 - 1 / n_repeats)
     with np.errstate(divide="ignore", invalid="ignore"):
-        shares = (errors.noise - np.abs(variance - errors.noise)) / variance
+        shares = noise.clip(0) / (2 * of_one_rise - noise)
     return np.nan_to_num(shares, nan=1).clip(0, 1)
 
 
