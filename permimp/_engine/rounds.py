@@ -8,9 +8,11 @@ Once the rows are used up, repeats are added. They only remove the noise of shuf
 are too few to reach ``tol`` at all, a group stops when that noise is under ``tol``.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 from time import perf_counter
 from typing import NamedTuple
 
@@ -34,6 +36,7 @@ _LONGEST_JUMP = 8  # times the rows; an estimate from far fewer is not trusted
 _SPARE_ROWS = 1.1  # times those that seem to suffice, since a second try costs more
 _LEAST_GROWTH = 1.5  # from the first step to the second
 _STOPPING_ALLOWANCE = 1.05  # on the error of a group that stops early; tuned by simulation
+_NOISE_SHARE = 0.5  # of the variance of one repeat, about so much is the noise of shuffling
 _CHECKS = 2  # a round also predicts its rows so often for the baseline and the checks
 
 _MISSED_TOL = "These groups did not reach tol"
@@ -156,7 +159,7 @@ def _make_steps(inputs: CheckedInputs, options: ShuffleOptions, order: Array) ->
 
     counts = [len(order)]
     while counts[0] / 2 >= _LEAST_GROWTH * least:
-        counts.insert(0, counts[0] // 2)
+        counts.insert(0, math.ceil(counts[0] / 2))
     if len(order) >= _LEAST_GROWTH * least:
         counts.insert(0, least)
     repeats = [2**k for k in range(int(options.n_repeats).bit_length() - 1)] + [options.n_repeats]
@@ -221,11 +224,8 @@ class _Progress:
         self.last_round = np.zeros(n_groups, dtype=int)
         self.place = np.zeros(n_groups, dtype=int)  # in that round
         self.step = np.zeros(n_groups, dtype=int)  # of that round
-        self._noise_shares = np.ones(n_groups)
 
     def record(self, step: int, groups: Array, results: list[ImportanceResult]) -> None:
-        shares = [_noise_shares(result, self.repeats[step]) for result in results]
-        self._noise_shares[groups] = np.max(shares, axis=0)
         if self.sizes[step] < self.sizes[-1]:
             results = [_widened(result) for result in results]
         if not self.rounds:
@@ -246,17 +246,15 @@ class _Progress:
 
     def _suffices(self, target: float) -> Array:
         """Tell, as groups × steps, which steps should be enough for the target."""
-        groups = np.arange(len(self.step))
-        noise = self._noise_shares[:, None] / self.efforts
-        variance = noise + (1 - self._noise_shares[:, None]) / self.sizes
-        scale = np.square(self._widths()) / variance[groups, self.step]
+        noise = _NOISE_SHARE / self.efforts
+        variance = noise + (1 - _NOISE_SHARE) / self.sizes
+        scale = np.square(self._widths()) / variance[self.step]
         is_later = np.arange(len(self.sizes)) > self.step[:, None]
         most = np.where(is_later, target**2 / _SPARE_ROWS, target**2)
         suffices = scale[:, None] * variance <= most
 
         # If the rows are too few for the target, it is enough that the noise is under it.
-        with np.errstate(invalid="ignore"):
-            is_quiet = (scale[:, None] * noise <= most) & (self.sizes == self.sizes[-1])
+        is_quiet = (scale[:, None] * noise <= most) & (self.sizes == self.sizes[-1])
         suffices = np.where(suffices.any(axis=1, keepdims=True), suffices, is_quiet)
         suffices[:, -1] = True
         return suffices & (np.arange(len(self.sizes)) >= self._least_step[:, None])
@@ -278,8 +276,8 @@ class _Progress:
             target = max(target, widths[is_open].max() / 2)
             is_open &= widths >= target
         wanted = self._steps_for(target)
-        step = int(wanted[is_open].min())
-        groups = np.flatnonzero(is_open & (wanted == step))
+        step = self._lowest_step(wanted[is_open])
+        groups = np.flatnonzero(is_open & (wanted <= step))
 
         # If time is short, take a smaller step or fewer groups.
         while step > 0 and most_predictions < (1 + _CHECKS) * self.efforts[step]:
@@ -288,6 +286,15 @@ class _Progress:
         room = min(most_predictions / self.efforts[step] - _CHECKS, len(groups))
         widest_first = groups[np.argsort(-widths[groups], kind="stable")]
         return step, np.sort(widest_first[: max(int(room), 0)])
+
+    def _lowest_step(self, wanted: Array) -> int:
+        """Return the lowest wanted step, or a later one if joining it saves more than it costs."""
+        steps = np.unique(wanted)
+        for step, later in pairwise(steps):
+            extra = np.sum(wanted <= step) * (self.efforts[later] - self.efforts[step])
+            if extra > _CHECKS * self.sizes[step]:
+                return int(step)
+        return int(steps[-1])
 
     def _steps_for(self, target: float) -> Array:
         """Return the next step of each group: the first that suffices, or the longest jump."""
@@ -309,22 +316,6 @@ def _widened(result: ImportanceResult) -> ImportanceResult:
     wider = _STOPPING_ALLOWANCE * result.standard_error
     errors = replace(result._errors, standard_error=wider)
     return replace(result, standard_error=wider, _errors=errors)
-
-
-def _noise_shares(result: ImportanceResult, n_repeats: int) -> Array:
-    """Estimate what share of the variance of one repeat is the noise of shuffling.
-
-    Say a rise in loss varies by ``rows``, from its row and its donor, and by ``noise``. Each row
-    plays both parts, so the variance of an importance is ``2 * rows + noise / n_repeats``.
-    """
-    errors = result._errors
-    if errors.standard_error is None or errors.noise is None:
-        return np.ones(len(result.names))
-    of_one_rise = n_repeats * errors.noise  # rows + noise
-    noise = (2 * of_one_rise - np.square(errors.standard_error)) / (2 - 1 / n_repeats)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        shares = noise.clip(0) / (2 * of_one_rise - noise)
-    return np.nan_to_num(shares, nan=1).clip(0, 1)
 
 
 def _join(inputs: CheckedInputs, progress: _Progress, metric: int) -> ImportanceResult:
