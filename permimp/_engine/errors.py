@@ -46,7 +46,10 @@ def describe_errors(
         by_row = draws.units(0) is None or not draws.shared
         widened = sampling.widened_for_order(inputs.data, inputs.groups, by_row)
         if means is not None and not draws.crosses_units and draws.units(0) is None:
-            widened = with_outside_donors(widened, means, draws.n_rows / inputs.data.n_given)
+            share = draws.n_rows / inputs.data.n_given
+            widened = with_outside_donors(
+                widened, means, sampling.independent_units(widened), share
+            )
         errors = Errors.of(sampling, takes_mirror=True, widened=widened)
         reason = why_labels_are_too_few(inputs.data.labels)
         return errors.withheld(reason) if reason else errors, []

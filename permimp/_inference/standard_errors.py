@@ -160,6 +160,11 @@ class SamplingVariance:
             skew=np.where(ordered, np.maximum(skew, self.skew), self.skew),
         )
 
+    def independent_units(self, widened: Self) -> Array:
+        """Return how many independent rows or labels would give the ``widened`` variance."""
+        with np.errstate(invalid="ignore"):
+            return (self.dof + 1) * np.nan_to_num(self.variance / widened.variance, nan=1)
+
     def or_larger(self, other: Self) -> Self:
         """For each group, take the larger of two variances. The batches stay those of the first."""
         larger = other.variance > self.variance
@@ -232,14 +237,16 @@ def without_double_noise(sampling: SamplingVariance, noise: Array) -> SamplingVa
     return replace(sampling, variance=np.maximum(sampling.variance - noise, noise), noise=noise)
 
 
-def with_outside_donors(sampling: SamplingVariance, means: Array, share: Any) -> SamplingVariance:
+def with_outside_donors(
+    sampling: SamplingVariance, means: Array, n_units: Any, share: Any
+) -> SamplingVariance:
     """Add what rows do as donors, where the terms only show what they do as themselves.
 
     A row does at most as much in the one role as in the other, which doubles its term. For a
-    normal column in a linear model, it adds 1.5 times the squared importance for each piece of
-    evidence. ``share`` is how many of the donors are among the measured rows, from 0 to 1.
+    normal column in a linear model, it adds 1.5 times the squared importance, over the number of
+    independent units. ``share`` is how many of the donors are among the measured rows, from 0 to 1.
     """
-    added = np.fmin(3 * sampling.variance, 1.5 * np.square(means.clip(0)) / (sampling.dof + 1))
+    added = np.fmin(3 * sampling.variance, 1.5 * np.square(means.clip(0)) / n_units)
     return replace(sampling, variance=sampling.variance + share * added)
 
 

@@ -98,14 +98,16 @@ def _join_errors(
     means = np.array(_each(results, "importances_mean"))
     if labels is not None:
         sampling = _pool_labels(parts, means, folds, labels, of_learner)
+        n_units: Any = effective_count(labels.codes[held_out])
     else:
-        sampling = _pool_separate(parts, _reuse(held_out))
+        plain = _pool_separate(parts, _reuse(held_out))
         stretches = _join_stretches(parts, means, folds, is_sorted_by_target(data))
         groups = {name: np.array(columns) for name, columns in results[0].groups.items()}
-        by_row = bool(sampling.dof.min() * _ROWS_PER_UNIT >= len(np.unique(held_out)))
-        sampling = replace(sampling, stretches=stretches).widened_for_order(data, groups, by_row)
+        by_row = bool(plain.dof.min() * _ROWS_PER_UNIT >= len(np.unique(held_out)))
+        sampling = replace(plain, stretches=stretches).widened_for_order(data, groups, by_row)
+        n_units = plain.independent_units(sampling)
     if outside_donors is not None:
-        sampling = with_outside_donors(sampling, means.mean(axis=0), outside_donors)
+        sampling = with_outside_donors(sampling, means.mean(axis=0), n_units, outside_donors)
     variance = sampling.variance * _training_factor(folds, of_learner)
     return Errors.of(replace(sampling, variance=variance), takes_mirror)
 
@@ -154,10 +156,13 @@ def _pool_separate(parts: Sequence[Errors], reuse: float) -> SamplingVariance:
 
     count = len(parts)
     variance = total("plain_variance") / count**2 * reuse
+    with np.errstate(all="ignore"):
+        shares = np.array(_each(parts, "plain_variance")) / total("plain_variance")
+        skew = np.sum(shares**1.5 * _each(parts, "skew"), axis=0) * np.sqrt(reuse)
     return SamplingVariance(
         variance=variance,
         dof=np.maximum((total("plain_dof") + count) / reuse - 1, 1),
-        skew=np.zeros(len(variance)),
+        skew=np.nan_to_num(skew),
         serial=total("serial") / np.sqrt(count * reuse),
         batches=np.sum([_plain_batches(part) for part in parts], axis=0),
         stretches=np.zeros((len(variance), N_STRETCHES)),

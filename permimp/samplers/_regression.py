@@ -1,6 +1,6 @@
 """Predicting a group from the other columns, by least squares on terms that are chosen for it.
 
-A term is a column, a hinge of a column, or a product of two of these. A *hinge* is 0 on one side of
+A term is a column, a hinge of a column, a product of two of these, or of three columns. A *hinge* is 0 on one side of
 a knot and rises with the column on the other, so that a few of them can follow a curve.
 
 The fit is not cross-validated. That makes its residuals uncorrelated with every term on exactly
@@ -8,6 +8,7 @@ the rows that are shuffled.
 """
 
 from itertools import product
+from math import comb
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ _MOST_COLUMNS = 200
 _MOST_TERMS = 20  # that are chosen, besides the columns themselves
 _ROWS_PER_COLUMN = 5  # with fewer, using all the columns would fit the noise
 _ROWS_PER_TERM = 10  # at least, for each term that is chosen
+_MOST_IN_TRIPLES = 25  # columns, of which all products of three are tried
 _SHORTLIST = 60  # candidates that are compared in one round
 _DECILES = range(9)  # from 10% to 90%
 _MEDIAN = 4
@@ -95,7 +97,7 @@ def _widen(chosen: list[Term]) -> list[Term]:
         if len(columns) == 2:
             for (j, k), knot in product([columns, columns[::-1]], _KNOTS):
                 terms += [(Factor(j),), (Factor(j, knot), Factor(k))]
-        elif columns and term != (Factor(columns[0]),):  # a square or a hinge
+        elif len(columns) == 1 and term != (Factor(columns[0]),):  # a square or a hinge
             plain = Factor(columns[0])
             terms += [(plain,), (plain, plain)]
             terms += [(Factor(plain.column, decile),) for decile in _DECILES]
@@ -148,7 +150,29 @@ class _Basis:
             else:
                 pair = k - len(singles)
                 shortlist.append((Factor(first[pair]), Factor(second[pair])))
-        return shortlist
+        return shortlist + self._triples(residuals)
+
+    def _triples(self, residuals: Array) -> list[Term]:
+        """Return the product of three columns that would explain the most, if there is one.
+
+        No part of such a product shows in the residuals, but their size follows that of each part.
+        """
+        sizes = np.abs(residuals) - np.abs(residuals).mean(axis=0)
+        columns = np.argsort(-_gains(np.abs(self._sample), sizes), kind="stable")[:_MOST_IN_TRIPLES]
+        Z = self._sample[:, np.sort(columns)]
+        residual = residuals[:, np.square(residuals).sum(axis=0).argmax()]
+        best: list[Term] = []
+        most = 0.0
+        for j in range(Z.shape[1] - 2):
+            later = Z[:, j + 1 :]
+            fits = np.square((later.T * (Z[:, j] * residual)) @ later)
+            spread = np.square(later.T * Z[:, j]) @ np.square(later)
+            gains = np.triu(fits / np.maximum(spread, _ROUNDING), 1).round(_TIE_DIGITS)
+            if gains.max() > most:
+                most = gains.max()
+                pair = np.add(j + 1, np.unravel_index(gains.argmax(), gains.shape))
+                best = [tuple(Factor(int(k)) for k in np.sort(columns)[[j, *pair]])]
+        return best
 
     def choose(self, targets: Array) -> list[Term]:
         """Add the best terms in rounds, until none explains more than noise would.
@@ -160,6 +184,7 @@ class _Basis:
         if _ROWS_PER_COLUMN * width <= n_rows:
             terms += [(Factor(j),) for j in range(width)]
         n_candidates = width * (width + 1) / 2 + len(_KNOTS) * width
+        n_candidates += comb(min(width, _MOST_IN_TRIPLES), 3)
         # The best of so many useless candidates explains about this share by chance.
         least_share = 2 * np.log(n_candidates * targets.shape[1]) / n_rows
         most = len(terms) + min(n_rows // _ROWS_PER_TERM, _MOST_TERMS)
