@@ -38,21 +38,23 @@ def describe_errors(
     draws: Draws,
     metric: Metric,
     sampling: SamplingVariance | None,
-    means: Array | None = None,
-) -> tuple[Errors, list[str]]:
-    """Return the errors of one metric, or why it has none, and the notes on them."""
+    means: Array,
+) -> Errors:
+    """Return the errors of one metric, or why it has none. ``means`` are its importances."""
     shortage = why_no_errors(draws, metric)
     if sampling is not None and not shortage:
-        by_row = draws.units(0) is None or not draws.shared
+        is_unmatched = np.isin(np.arange(len(inputs.groups)), draws.unmatched)
+        sampling = replace(sampling, bias=np.where(is_unmatched, np.nan, sampling.bias))
+        by_row = draws.units(0) is None or draws.mismatches([0]) is not None
         widened = sampling.widened_for_order(inputs.data, inputs.groups, by_row)
-        if means is not None and not draws.crosses_units and draws.units(0) is None:
+        if not draws.crosses_units and draws.units(0) is None:
             share = draws.n_rows / inputs.data.n_given
             widened = with_outside_donors(
                 widened, means, sampling.independent_units(widened), share
             )
         errors = Errors.of(sampling, takes_mirror=True, widened=widened)
         reason = why_labels_are_too_few(inputs.data.labels)
-        return errors.withheld(reason) if reason else errors, []
+        return errors.withheld(reason) if reason else errors
 
     if not options.intervals:
         reason = 'It was measured with intervals=False. Use "auto" or True.'
@@ -61,7 +63,7 @@ def describe_errors(
             f"{metric.name!r} has no intervals by default, since they take extra predictions. "
             "Measure again with intervals=True."
         )
-    return Errors(missing_because=reason, takes_mirror=True), []
+    return Errors(missing_because=reason, takes_mirror=True)
 
 
 def note_on_training_rows(inputs: CheckedInputs, options: ShuffleOptions) -> str:

@@ -211,7 +211,7 @@ def _describe(
     inputs = measurement.inputs
     notes = options.sampler._notes(draws, list(inputs.groups)) if options.sampler else []
     means = summary.drops.mean(axis=1)
-    errors, _ = describe_errors(inputs, options, draws, metric, summary.sampling, means)
+    errors = describe_errors(inputs, options, draws, metric, summary.sampling, means)
 
     row_importances = None
     row_details = None

@@ -23,6 +23,7 @@ from permimp._utils.arrays import Array, slices
 
 N_BATCHES = 97  # a prime, so that no common period of the rows lines up with the batches
 LEAST_LABELS = 5  # of ``groups``, for a standard error
+_SIGNIFICANT = 1.645  # standard errors, at the level 5%
 _AT_ONCE = 2**16  # terms, so that they stay in the cache
 
 
@@ -57,6 +58,14 @@ class SamplingVariance:
     batches: Array  # groups × N_BATCHES: sums of the terms, which show how the groups covary
     stretches: Array  # groups × N_STRETCHES: the importance's error, by stretch of the rows
     noise: Array  # of shuffling, which the terms show once more than the variance has it
+    bias: (
+        Array  # how much too high the importance may be, since donors do not match; NaN if unknown
+    )
+
+    @property
+    def standard_error(self) -> Array:
+        """It is so wide that a significant importance is still so without its bias."""
+        return np.sqrt(self.variance) + self.bias.clip(0) / _SIGNIFICANT
 
     @classmethod
     def stack(cls, parts: Sequence[Self]) -> Self:
@@ -90,6 +99,7 @@ class SamplingVariance:
             batches=_batch_sums(terms),
             stretches=stretches,
             noise=np.zeros(n_groups),
+            bias=np.zeros(n_groups),
         )
 
     @classmethod
@@ -113,6 +123,7 @@ class SamplingVariance:
             batches=np.array(batches),
             stretches=np.zeros((len(terms), N_STRETCHES)),
             noise=np.zeros(len(terms)),
+            bias=np.zeros(len(terms)),
         )
 
     @classmethod
@@ -122,7 +133,7 @@ class SamplingVariance:
         units: Iterable[Any],
         divisor: int,
         shared: bool,
-        evidence: Evidence | None = None,
+        evidence: Evidence,
     ) -> Self:
         """Count each of a sampler's cells or blocks once.
 
@@ -132,7 +143,7 @@ class SamplingVariance:
         for values, unit_of_row in zip(terms, units, strict=True):
             sums = np.bincount(unit_of_row, values)
             by_unit = cls._of_rows(sums[None], divisor, Evidence())
-            by_row = cls._of_rows(values[None], divisor, evidence or Evidence())
+            by_row = cls._of_rows(values[None], divisor, evidence)
             serial = np.array([serial_score_of_blocks(sums)]) if shared else by_row.serial
             batches = by_unit.batches if shared else by_row.batches
             found.append(
@@ -166,13 +177,14 @@ class SamplingVariance:
             return (self.dof + 1) * np.nan_to_num(self.variance / widened.variance, nan=1)
 
     def or_larger(self, other: Self) -> Self:
-        """For each group, take the larger of two variances. The batches stay those of the first."""
+        """For each group, take the larger of two variances. The second is that of the sampler."""
         larger = other.variance > self.variance
         return replace(
             self,
             variance=np.where(larger, other.variance, self.variance),
             dof=np.where(larger, other.dof, self.dof),
             skew=np.where(larger, other.skew, self.skew),
+            bias=other.bias,
         )
 
 
@@ -235,6 +247,16 @@ def difference_error(batches: Array, dofs: Array) -> tuple[float, float, float]:
 def without_double_noise(sampling: SamplingVariance, noise: Array) -> SamplingVariance:
     """Each pair of row and donor is in two rows' terms, so they show the shuffle noise twice."""
     return replace(sampling, variance=np.maximum(sampling.variance - noise, noise), noise=noise)
+
+
+def with_bias(
+    sampling: SamplingVariance, terms: Array, divisor: int, means: Array, mismatches: Array | None
+) -> SamplingVariance:
+    """Count as bias the part of each row's rise that its mismatch (groups × rows) may explain."""
+    if mismatches is None:
+        return sampling
+    bias = np.einsum("gi,gi->g", terms, mismatches) / divisor + means * mismatches.mean(axis=1)
+    return replace(sampling, bias=bias)
 
 
 def with_outside_donors(

@@ -24,8 +24,8 @@ from permimp._models.composites import LAYOUTS, Wrapper, cut_forwarder, is_forwa
 from permimp._models.tree_nodes import tree_input
 from permimp._models.wrappers import flatten, kind_of, prediction_kind, unwrap, wrapper_kind
 from permimp._utils.arrays import Array
+from permimp._utils.rounding import STORED_ROWS
 
-STORED_ROWS = 1e-4  # a relative difference; its square where nothing was rounded to float32
 _MOST_MEMBERS = 4  # of a wrapper, that are asked
 _KEEP_Y = ("Voting", "Stacking", "Threshold")  # these wrappers fit their members on the same y
 

@@ -25,6 +25,7 @@ from permimp._utils.arrays import Array
 _Folds: TypeAlias = Sequence[tuple[Array, Array]]  # the training and the held-out rows of each
 
 _SHARED_ROWS_FACTOR = 1.35  # on the variance; tuned by simulation, with 5 folds
+_MOST_SKEW = 0.5  # that is inferred, and not seen
 _ROWS_PER_UNIT = 2  # with more, the errors count a sampler's units
 _LEAST_LABELS_IN_FOLD = 3  # for an error of its own: two labels always get equal sums
 
@@ -46,6 +47,9 @@ def join_folds(
     first = results[0]
     common = [note for note in first.notes if all(note in fold.notes for fold in results)]
     errors = _join_errors(results, folds, data, of_learner, outside_donors)
+    if errors.bias is not None and np.isnan(errors.bias).any():  # perhaps only one fold says why
+        common = list(dict.fromkeys(note for fold in results for note in fold.notes))
+
     row_details = _join_row_details(results)
     column = "fold" if first.importances.shape[1] == 1 else first._meaning.column
     return ImportanceResult(
@@ -106,6 +110,9 @@ def _join_errors(
         by_row = bool(plain.dof.min() * _ROWS_PER_UNIT >= len(np.unique(held_out)))
         sampling = replace(plain, stretches=stretches).widened_for_order(data, groups, by_row)
         n_units = plain.independent_units(sampling)
+        # The fewer rows count, the more skewed is their mean. The folds are too short to show it.
+        skew = np.minimum(plain.skew * np.sqrt((plain.dof + 1) / n_units), _MOST_SKEW)
+        sampling = replace(sampling, skew=np.maximum(sampling.skew, skew))
     if outside_donors is not None:
         sampling = with_outside_donors(sampling, means.mean(axis=0), n_units, outside_donors)
     variance = sampling.variance * _training_factor(folds, of_learner)
@@ -167,6 +174,7 @@ def _pool_separate(parts: Sequence[Errors], reuse: float) -> SamplingVariance:
         batches=np.sum([_plain_batches(part) for part in parts], axis=0),
         stretches=np.zeros((len(variance), N_STRETCHES)),
         noise=total("noise") / count**2,
+        bias=total("bias") / count,
     )
 
 
@@ -200,7 +208,8 @@ def _pool_labels(
     if counts.min() < _LEAST_LABELS_IN_FOLD:  # each fold counts once
         sampling = SamplingVariance.of((means - means.mean(axis=0)).T, len(means), Evidence())
         dof = np.clip((sampling.dof + 1) / reuse - 1, 1, labels.n_labels - 1)
-        return replace(sampling, variance=sampling.variance * reuse, dof=dof)
+        bias = np.mean(_each(parts, "bias"), axis=0)
+        return replace(sampling, variance=sampling.variance * reuse, dof=dof, bias=bias)
 
     # The k labels of a fold are also its donors, which costs a second degree of freedom. For a
     # useless column that is constant within a label, the variance is too low by (k - 2) / (k - 1).

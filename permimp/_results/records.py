@@ -73,6 +73,7 @@ class Errors:
     serial: Array | None = None
     stretches: Array | None = None
     noise: Array | None = None
+    bias: Array | None = None
 
     @classmethod
     def of(
@@ -84,7 +85,7 @@ class Errors:
     ) -> Self:
         """``widened`` is the same variance, with an allowance for the order of the rows."""
         final = widened or sampling
-        standard_error = np.sqrt(final.variance)
+        standard_error = final.standard_error
         return cls(
             standard_error=standard_error,
             dof=final.dof,
@@ -96,6 +97,7 @@ class Errors:
             serial=sampling.serial,
             stretches=sampling.stretches,
             noise=sampling.noise,
+            bias=sampling.bias,
         )
 
     @classmethod

@@ -18,7 +18,7 @@ from permimp._utils.checks import check_count
 from permimp._utils.errors import listing
 from permimp._utils.seeds import draw_seed
 from permimp._utils.workers import Workers
-from permimp.samplers._cells import similar_rows
+from permimp.samplers._conditional import similar_rows
 from permimp.samplers._draws import BlockDraws, Draws, Shuffles, TooFewRows, WithinCellDraws
 
 __all__ = ["Blocks", "Conditional", "Shuffle", "Within"]
@@ -137,7 +137,8 @@ class Conditional(_Sampler):
 
     It measures what a group adds to the columns that it is correlated with. The group is predicted
     from the other columns, and rows with the nearest predictions form a cell. A cell counts as
-    one observation in the standard error. The p-values are approximate.
+    one observation in the standard error, which also allows for how unlike the rows of a cell
+    are. Where the prediction misses a clear dependence, the group's interval and p-value are NaN.
 
     Parameters
     ----------
@@ -167,18 +168,15 @@ class Conditional(_Sampler):
             cell_size=self.cell_size,
             seed=draw_seed(rng),
         )
-        cells, is_poorly_fitted = zip(*workers.map(find_cells, groups), strict=True)
-        draws = WithinCellDraws(np.array(cells), n_repeats, draw_seed(rng))
-        draws.poorly_fitted = np.flatnonzero(is_poorly_fitted).tolist()
-        return draws
+        cells, mismatches = zip(*workers.map(find_cells, groups), strict=True)
+        return WithinCellDraws(np.array(cells), n_repeats, draw_seed(rng), np.array(mismatches))
 
     def _notes(self, draws: Draws, names: Sequence[str]) -> list[str]:
-        notes = ["Intervals and p-values from the Conditional sampler are approximate."]
-        if isinstance(draws, WithinCellDraws) and draws.poorly_fitted:
-            listed = listing([names[k] for k in draws.poorly_fitted], _MOST_NAMES)
-            notes.append(
-                f"The other columns predict more of {listed} than Conditional has fitted, so a "
-                "useless column may look significant. Give Conditional a model that suits the "
-                "dependence."
-            )
-        return notes
+        missed = [names[group] for group in draws.unmatched]
+        if not missed:
+            return []
+        return [
+            f"The other columns predict more of {listing(missed, _MOST_NAMES)} than Conditional "
+            "has fitted, so even a useless column would look significant. Those intervals and "
+            "p-values are NaN. Give Conditional a model that suits the dependence."
+        ]

@@ -25,6 +25,7 @@ class Draws(ABC):
     crosses_units = True  # a row's donor may belong to another unit; see ``units``
     is_all_pairs = False  # the repeats give each row every donor that it can have; see ``scale``
     listed: Array | None = None  # all the donors, as (1 or groups, repeats, rows), if they are held
+    unmatched: Sequence[int] = ()  # the groups whose ``mismatches`` are NaN
     _last: Array | None = None  # the last repeat of shared donors, once it has been drawn
 
     @abstractmethod
@@ -60,6 +61,13 @@ class Draws(ABC):
         """Give each row the number of its unit, or return None if each row is a unit.
 
         A unit is a set of rows that counts as one observation in the standard error.
+        """
+        return None
+
+    def mismatches(self, groups: Sequence[int]) -> Array | None:
+        """Return how unlike its donors each row is where it should be alike, as groups × rows.
+
+        It is a share of how the group differs between them, and NaN if it is unknown but large.
         """
         return None
 
@@ -142,14 +150,19 @@ class Shuffles(Draws):
 class WithinCellDraws(Draws):
     """Each cell of rows is put in random order, and every row takes from the next.
 
-    ``cells`` gives each row's cell, and has the shape (1 or groups, rows).
+    ``cells`` gives each row's cell, and has the shape (1 or groups, rows). If the rows of a cell
+    are only nearly alike, ``mismatches`` has a value for each group and cell.
     """
 
     crosses_units = False
-    poorly_fitted: Sequence[int] = ()  # the groups whose cells hold rows that are not really alike
 
-    def __init__(self, cells: Array, n_repeats: int, seed: int) -> None:
+    def __init__(
+        self, cells: Array, n_repeats: int, seed: int, mismatches: Array | None = None
+    ) -> None:
         self.cells = cells
+        self._mismatches = mismatches
+        if mismatches is not None:
+            self.unmatched = np.flatnonzero(np.isnan(mismatches[:, 0])).tolist()
         self.n_repeats = n_repeats
         self.seed = seed
         self.shared = len(cells) == 1
@@ -158,12 +171,17 @@ class WithinCellDraws(Draws):
     def units(self, group: int) -> Array:
         return self.cells[0 if self.shared else group]
 
+    def mismatches(self, groups: Sequence[int]) -> Array | None:
+        if self._mismatches is None:
+            return None
+        return np.array([self._mismatches[group, self.units(group)] for group in groups])
+
     def within(self, rows: Array, group: int, seed: int) -> Draws:
         return _Among(rows, WithinCellDraws(self.units(group)[None, rows], self.n_repeats, seed))
 
     def all_pairs(self) -> Draws:
         largest = max(int(np.bincount(cells).max()) for cells in self.cells)
-        return AllPairsDraws(self.cells, n_repeats=max(1, largest - 1), seed=self.seed)
+        return AllPairsDraws(self.cells, max(1, largest - 1), self.seed, self._mismatches)
 
     def stream(self, group: int) -> Iterator[Array]:
         cells = self.units(group)

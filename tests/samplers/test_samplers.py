@@ -160,7 +160,8 @@ DEPENDENCE = {
     "square": lambda Z: Z[:, 0] ** 2,
     "product": lambda Z: Z[:, 0] * Z[:, 1],
     "sine": lambda Z: np.sin(2 * Z[:, 0]),
-    "triple": lambda Z: 2 * np.sign(Z[:, :3]).prod(axis=1),
+    "triple": lambda Z: Z[:, :3].prod(axis=1),
+    "signs": lambda Z: 2 * np.sign(Z[:, :3]).prod(axis=1),
 }
 
 
@@ -175,7 +176,7 @@ def test_conditional_follows_a_dependence_or_says_that_it_has_not(kind, n_rows, 
     options = {"scoring": "neg_mean_squared_error", "feature_groups": [0], "random_state": 0}
     result = permutation_importance(lambda X: X[:, 0], X, X[:, 0], sampler=Conditional(), **options)
     noted = any("predict more of 'x0'" in note for note in result.notes)
-    assert noted == (kind == "triple")
+    assert noted == np.isnan(result.p_values()[0]) == (kind == "signs")
     # Twice the variance of the noise is 0.18, and the cells in a long tail add to it.
     assert noted or 0.14 < result.importances_mean[0] < 0.18 + 0.15 * hidden.var()
 
@@ -203,7 +204,6 @@ def test_conditional_keeps_categories_with_what_predicts_them(frame, model):
         for s in (None, Conditional(model))
     )
     assert conditional.importances_mean[0] < 0.15 * plain.importances_mean[0]
-    assert any("approximate" in note for note in conditional.notes)
 
 
 @pytest.mark.parametrize(
