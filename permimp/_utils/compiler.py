@@ -3,28 +3,40 @@
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
 from numba import njit
 from numba.core.caching import FunctionCache
-from numba.extending import is_jitted
 
-from permimp._utils import vectors
+
+def _fingerprint(function: Callable[..., Any]) -> str:
+    """Hash what the compiler may build into a function.
+
+    That is its file and the numbers that the file names, wherever they were defined. The same goes
+    for the file of each compiled function that it imports, and so on.
+    """
+    digest = hashlib.sha256()
+    modules = [function.__globals__]
+    for names in modules:
+        digest.update(Path(names["__file__"]).read_bytes())
+        for name, value in names.items():
+            if isinstance(value, Number):
+                digest.update(f"{name} = {value!r}".encode())
+            elif type(value).__module__.startswith("numba.") and hasattr(value, "__wrapped__"):
+                imported = value.__wrapped__.__globals__
+                if not any(imported is known for known in modules):
+                    modules.append(imported)
+    return digest.hexdigest()
 
 
 class _RepairingCache(FunctionCache):
     """A cache that compiles again if a file is damaged. numba's own would raise on every run."""
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
-        """Make the key depend on the files of the compiled functions that this one may call.
-
-        numba itself notices only a change to the function's own file.
-        """
-        imported = filter(is_jitted, [*self._py_func.__globals__.values()])
-        files = {vectors.__file__, *(other.py_func.__code__.co_filename for other in imported)}
-        sources = b"".join(Path(file).read_bytes() for file in sorted(files))
-        return super()._index_key(sig, codegen), hashlib.sha256(sources).hexdigest()
+        """numba itself notices only a change to the function's own file."""
+        return super()._index_key(sig, codegen), _fingerprint(self._py_func)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:

@@ -67,7 +67,10 @@ IMPORTS_A_CONSTANT = "from constants import FACTOR" + SOURCE.replace("2", "FACTO
     "files",
     [
         {"doubling": IMPORTS_A_FUNCTION, "inner": SOURCE.replace("2", "{}")},
+        {"doubling": IMPORTS_A_CONSTANT, "constants": "FACTOR = {}"},
+        {"doubling": IMPORTS_A_FUNCTION, "inner": IMPORTS_A_CONSTANT, "constants": "FACTOR = {}"},
     ],
+    ids=["function", "constant", "constant of a function"],
 )
 def test_a_change_to_another_file_is_noticed(fresh_import, tmp_path, files):
     for name, text in files.items():
