@@ -22,7 +22,7 @@ from permimp._algorithms.checked import MODEL_LOCK, CheckedAlgorithm, compare_ou
 from permimp._algorithms.links import lead
 from permimp._algorithms.pipeline import Choose, donor_bytes
 from permimp._data import Table, as_table, combine_codes
-from permimp._data.probe import probes
+from permimp._data.probe import another_batch, probes
 from permimp._models.composites import LAYOUTS, Answer, Wrapper
 from permimp._models.model import Model
 from permimp._models.pipelines.cut import ColumnMap
@@ -39,17 +39,17 @@ _REPLAYED_AT_ONCE = 2**18  # predictions, which repay the wrapper's checks of it
 _COPIES_IN_A_REPLAY = 8  # that a wrapper may make of what it gets
 _LEAST_SPAN = 64  # rows
 _LISTENED_ROWS = 2
-_REPLAYED_ALONE = 7  # rows
-
-
-# A wrapper's own code, run on outputs that its members' algorithms have computed.
-#
-# Those outputs may differ from the members' own in the last bits. So this also finds the rows in
-# which such a difference could matter, and which only the real model can tell.
+_REPLAYED_ALONE = 32  # rows
 
 
 class Replay:
-    """``members`` has each member's outputs on all rows, from which the wrapper's are computed."""
+    """A wrapper's own code, run on outputs that its members' algorithms have computed.
+
+    Those may differ from the members' own in the last bits. So this also finds the rows in which
+    such a difference could matter, and which only the real model can tell.
+
+    ``members`` has each member's outputs on all rows, from which the wrapper's are computed.
+    """
 
     def __init__(self, request: OutputRequest, wrapper: Wrapper, members: list[Outputs]) -> None:
         self._wrapper = wrapper
@@ -115,12 +115,12 @@ class Replay:
         scores = scores.reshape(len(scores), -1)
         boundary = self._wrapper.boundary(method)
         if boundary is None:
-            margins = lead(scores)
+            distances = lead(scores)
         elif scores.shape[1] == 1:  # either class may be the positive one
-            margins = np.abs(np.abs(scores[:, 0]) - abs(boundary))
+            distances = np.abs(np.abs(scores[:, 0]) - abs(boundary))
         else:
-            margins = np.minimum.reduce([np.abs(column - boundary) for column in scores.T])
-        return margins < self._tolerance * max(1, self._scales.get(method, 0))
+            distances = np.minimum.reduce([np.abs(column - boundary) for column in scores.T])
+        return distances < self._tolerance * max(1, self._scales.get(method, 0))
 
     def _near_a_jump(self, members: list[Outputs], X: Any, outputs: Outputs) -> dict[str, Array]:
         """Nudge the members' outputs down and up. Smooth code then lands midway between the two.
@@ -282,7 +282,7 @@ class Composite(CheckedAlgorithm):
     def _check_rows_stand_alone(self) -> None:
         """Check that the wrapper's own code gives a row the same outputs in another batch."""
         table = self.request.table
-        rows = np.random.RandomState(0).randint(table.n_rows, size=_REPLAYED_ALONE)
+        rows = another_batch(table, _REPLAYED_ALONE)
         members = [member.algorithm.baseline(rows) for member in self._members]
         X = table.rows(rows) if self._wrapper.reads_columns else None
         outputs, unsure = self._replay.run(members, X)

@@ -19,8 +19,8 @@ from permimp._utils.rounding import scale_of
 
 # On n rows, a row that leaves a tie of m rows moves ROC AUC by about m / n².
 _LEAST_EFFECT = 5e-5
-_FLOAT64_GAP = 1e-9  # outputs that are closer than this share of their size nearly tie
-_FLOAT32_GAP = 4e-6
+_FLOAT64_NEAR = 1e-9  # outputs that are closer than this share of their size nearly tie
+_FLOAT32_NEAR = 4e-6
 _SORTING_COPIES = 8  # of the outputs, while their ties are being found
 _N_SMALL_BATCHES = 8
 _SMALL_BATCH = 3  # rows; BLAS has other code for what is left over after each four
@@ -139,7 +139,7 @@ class NearTies(Algorithm):
         else:
             size = np.abs(lower) + scale_of(unshuffled)
         with np.errstate(invalid="ignore"):  # infinite scores
-            return np.diff(ascending) < (_FLOAT32_GAP if is_float32 else _FLOAT64_GAP) * size
+            return np.diff(ascending) < (_FLOAT32_NEAR if is_float32 else _FLOAT64_NEAR) * size
 
     @cached_property
     def _depends_on_batch(self) -> bool:

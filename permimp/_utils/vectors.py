@@ -18,6 +18,8 @@ from permimp._utils.arrays import LANES, LINE
 
 intrinsic: Any = extending.intrinsic
 
+QUAD = 4  # lanes of float64 in a usual register
+
 _MASK_BITS = 64
 _BIT = ir.IntType(1)
 _INT32 = ir.IntType(32)
@@ -43,11 +45,6 @@ def _in_every_lane(builder: Any, value: Any, count: int) -> Any:
     return builder.shuffle_vector(first, empty, ir.VectorType(_INT32, count)([0] * count))
 
 
-def _are_below(builder: Any, data: Any, start: Any, threshold: Any, count: int) -> Any:
-    values = builder.load(_lanes_at(builder, data, start, count), align=_FLOAT32_BYTES)
-    return builder.fcmp_ordered("<=", values, _in_every_lane(builder, threshold, count))
-
-
 @intrinsic
 def lanes_below(typing: Any, array: Any, start: Any, threshold: Any) -> Any:
     """Return a mask whose bit k is ``array[start + k] <= threshold``."""
@@ -55,52 +52,34 @@ def lanes_below(typing: Any, array: Any, start: Any, threshold: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         array, start, threshold = args
         data = _open(context, builder, signature.args[0], array)
-        below = _are_below(builder, data, start, threshold, LANES)
+        values = builder.load(_lanes_at(builder, data, start, LANES), align=_FLOAT32_BYTES)
+        below = builder.fcmp_ordered("<=", values, _in_every_lane(builder, threshold, LANES))
         return builder.zext(builder.bitcast(below, ir.IntType(LANES)), ir.IntType(_MASK_BITS))
 
     return types.uint64(array, types.uint64, types.float32), generate
 
 
 @intrinsic
-def add_to_lanes(typing: Any, array: Any, start: Any, mask: Any, amount: Any) -> Any:
-    """Do ``array[start + k] += amount`` for each k below ``LANES`` whose bit is set in the mask."""
+def add_to_lanes(typing: Any, array: Any, start: Any, count: Any, mask: Any, amount: Any) -> Any:
+    """Do ``array[start + k] += amount`` for each k below ``count`` whose bit is set in the mask.
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        array, start, mask, amount = args
-        data = _open(context, builder, signature.args[0], array)
-        address = _lanes_at(builder, data, start, LANES)
-        values = builder.load(address, align=_FLOAT64_BYTES)
-        bits = builder.trunc(mask, ir.IntType(LANES))
-        chosen = builder.bitcast(bits, ir.VectorType(_BIT, LANES))
-        raised = builder.fadd(values, _in_every_lane(builder, amount, LANES))
-        builder.store(builder.select(chosen, raised, values), address, align=_FLOAT64_BYTES)
-
-    return types.void(array, types.uint64, types.uint64, types.float64), generate
-
-
-@intrinsic
-def choose_bytes(
-    typing: Any, table: Any, to: Any, low: Any, high: Any, array: Any, start: Any, threshold: Any
-) -> Any:
-    """For each k below 64, copy ``table[low + k]`` or ``table[high + k]`` to ``table[to + k]``.
-
-    The first is taken if ``array[start + k] <= threshold``. Return these outcomes as a mask.
+    ``count`` is a multiple of ``QUAD``.
     """
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        table, to, low, high, array, start, threshold = args
-        table_type, *_, array_type, _, _ = signature.args
-        table_data = _open(context, builder, table_type, table)
-        array_data = _open(context, builder, array_type, array)
-        below = _are_below(builder, array_data, start, threshold, _MASK_BITS)
-        if_low = builder.load(_lanes_at(builder, table_data, low, _MASK_BITS), align=1)
-        if_high = builder.load(_lanes_at(builder, table_data, high, _MASK_BITS), align=1)
-        target = _lanes_at(builder, table_data, to, _MASK_BITS)
-        builder.store(builder.select(below, if_low, if_high), target, align=1)
-        return builder.bitcast(below, ir.IntType(_MASK_BITS))
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        array, start, count, mask, amount = args
+        data = _open(context, builder, signature.args[0], array)
+        amounts = _in_every_lane(builder, amount, QUAD)
+        with cgutils.for_range_slice(builder, count.type(0), count, count.type(QUAD)) as (k, _):
+            address = _lanes_at(builder, data, builder.add(start, k), QUAD)
+            bits = builder.trunc(builder.lshr(mask, k), ir.IntType(QUAD))
+            chosen = builder.bitcast(bits, ir.VectorType(_BIT, QUAD))
+            added = builder.select(chosen, amounts, amounts.type(None))
+            raised = builder.fadd(builder.load(address, align=_FLOAT64_BYTES), added)
+            builder.store(raised, address, align=_FLOAT64_BYTES)
 
     index = types.uint64
-    return types.uint64(table, index, index, index, array, index, types.float32), generate
+    return types.void(array, index, index, index, types.float64), generate
 
 
 @intrinsic

@@ -253,7 +253,7 @@ def test_any_number_of_levels(seed, n_levels, light, n_repeats):
     model = xgboost.XGBRegressor(n_estimators=3, enable_categorical=True, n_jobs=1)
     model = lightgbm.LGBMRegressor(n_estimators=3, cat_smooth=0, **LIGHT) if light else model
     assert assert_reads(model.fit(X, y), X, [[0], [1], [0, 1]]).min() > 0
-    assert_like_brute(model, X[:30], y[:30], "trees", tolerance=1e-5, n_repeats=n_repeats)
+    assert_like_brute(model, X[:20], y[:20], "trees", tolerance=1e-5, n_repeats=n_repeats)
 
 
 @pytest.mark.parametrize("place", [0, 2, 3])

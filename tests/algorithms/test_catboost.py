@@ -23,7 +23,7 @@ from permimp import (
 from permimp._algorithms import OutputRequest, choose
 from permimp._algorithms.base import assemble
 from permimp._algorithms.trees.catboost import reader, statistics
-from permimp._algorithms.trees.catboost.hashing import level_hash
+from permimp._algorithms.trees.catboost.statistics import level_hash
 from permimp._data import Move, as_table
 from permimp._models.model import Model
 

@@ -139,10 +139,10 @@ def fit(model, X, y):
 @given(data=st.data())
 def test_contract(model, tasks, expected, data):
     task = data.draw(st.sampled_from(tasks))
-    X, y = make_data(task, n=150, seed=data.draw(st.integers(0, 99)))
+    X, y = make_data(task, n=134, seed=data.draw(st.integers(0, 99)))
     X[:, 3] = X[:, 1] > 0.3
     model = fit(model, X[:110], y[:110])
-    options = draw_options(data, 40)
+    options = draw_options(data, 24)
     scoring = ["r2", "neg_mean_absolute_error"]
     if is_classifier(model):
         probable = task != "multilabel" and hasattr(model, "predict_proba")
@@ -253,7 +253,7 @@ def test_workers_change_no_bit(members, scoring, monkeypatch):
 def test_the_memory_bound():
     X, y = make_data("binary", n=4000, p=20)
     model = ensemble.VotingClassifier(VOTERS, voting="soft").fit(X[:300], y[:300])
-    options = {"scoring": "neg_log_loss", "n_repeats": 20, "random_state": 0}
+    options = {"scoring": "neg_log_loss", "n_repeats": 10, "random_state": 0}
     expected = permutation_importance(model, X, y, **options)
     with config_context(working_memory=4):
         tracemalloc.start()

@@ -101,7 +101,7 @@ def test_much_work_is_cut_into_short_blocks(monkeypatch):
     model = ensemble.RandomForestRegressor(3, random_state=0).fit(X, y)
     options = {"algorithm": "trees", "random_state": 0}
     whole = [permutation_importance(model, X, y, n_repeats=n, **options) for n in (5, "exact")]
-    monkeypatch.setattr(trees.walkers, "_STEPS_PER_CALL", 1e4)
+    monkeypatch.setattr(trees.algorithm, "_STEPS_PER_CALL", 1e4)
     for n_repeats, expected in zip((5, "exact"), whole, strict=True):
         cut = permutation_importance(model, X, y, n_repeats=n_repeats, n_jobs=2, **options)
         np.testing.assert_allclose(cut.importances, expected.importances, atol=1e-12)

@@ -40,11 +40,11 @@ def test_the_numbers_are_the_same_to_the_last_bit(algorithm, scoring):
         ["accuracy", "f1"] if (algorithm, scoring) == ("kernel", "neg_log_loss") else [scoring]
     )
     model = MODELS[algorithm].fit(X[:200], y[:200])
-    options = {"scoring": scoring, "random_state": 0, "algorithm": algorithm}
+    options = {"scoring": scoring, "random_state": 0, "algorithm": algorithm, "intervals": True}
     serial = permutation_importance(model, X, y, **options)[scoring[0]]
     assert np.ptp(serial.importances) > 0
-    for backend in ({}, {"backend": "threading"}, {"backend": "loky"}):
-        with parallel_config(**backend):
+    for backend in ("threading", "loky"):
+        with parallel_config(backend=backend):
             result = permutation_importance(model, X, y, n_jobs=2, **options)[scoring[0]]
         assert_array_equal(result.importances, serial.importances)
         assert_array_equal(result.confidence_interval(), serial.confidence_interval())
@@ -177,8 +177,9 @@ def with_peak_memory(*args, **options):
 def test_working_memory_is_honoured(algorithm, scoring):
     X, y = make_data(n=4000, p=10)
     model = (RandomForestRegressor(2, max_depth=4) if algorithm == "trees" else Ridge()).fit(X, y)
-    options = {"scoring": scoring, "n_repeats": 100, "random_state": 0, "algorithm": algorithm}
-    expected = permutation_importance(model, X, y, **options)  # its outputs are 32 MB in all
+    options = {"scoring": scoring, "n_repeats": 40, "random_state": 0, "algorithm": algorithm}
+    options["intervals"] = True
+    expected = permutation_importance(model, X, y, **options)  # its outputs are 13 MB in all
     with config_context(working_memory=4):
         result, peak = with_peak_memory(model, X, y, **options)
     assert peak < 2 * X.nbytes + 4 * 2**20

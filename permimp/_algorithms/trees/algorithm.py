@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property, partial
-from math import ceil
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -19,42 +18,35 @@ from permimp._algorithms.base import (
 )
 from permimp._algorithms.checked import MODEL_LOCK, compare_outputs
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
-from permimp._algorithms.trees import lightgbm, members, scikit, survival, xgboost
+from permimp._algorithms.trees import lightgbm, scikit, xgboost
 from permimp._algorithms.trees.catboost import reader as catboost
-from permimp._algorithms.trees.format import NARROW_LEAF, Ensemble, link, pack_values
+from permimp._algorithms.trees.format import SPLIT_WORDS, Ensemble, Packed, link, pack_values
 from permimp._algorithms.trees.inputs import category_columns
-from permimp._algorithms.trees.walkers import (
-    FEWEST_ROWS,
-    check_job_size,
-    disjoint_layers,
-    owners,
-    rows_per_call,
-    walker_for,
-)
 from permimp._data import Table, combine_codes
+from permimp._data.probe import rows_of_special_values
 from permimp._models.wrappers import prediction_kind
 from permimp._utils.arrays import LANES, Array, slices
+from permimp._utils.compiler_check import check_compiler
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, budget, items_per_chunk
 
 READERS: dict[str, Callable[[Any, Table], Ensemble]] = {
     **scikit.READERS,
-    **members.READERS,
-    **survival.READERS,
     **lightgbm.READERS,
     **xgboost.READERS,
     **catboost.READERS,
 }
 
-_FEW_TRIALS = 4  # groups × repeats; so few are walked one by one
+_STEPS_PER_CALL = 1.5e7  # of a row or its donors, down one split
+_ROW_BLOCK = 64  # the walks take rows in blocks of this size, or of a multiple
+FEWEST_ROWS = 16
+_VISIT_SECONDS = 5e-8  # about what a model takes for one row and one tree
+_USUAL_TREES = 100  # the default of the boosting libraries
 _MOST_GROUPS = 2**11  # in one sweep, whose items have 16 bits for the group and the row
 _SWEEP_BOOKKEEPING = 3  # the room of a sweep's lists, counted in sums
 _SWEEP_COST = 4  # of a row, in plain walks
 _RANGES_COST = 4  # of a row, in sweeps
-# Limits on the rows that the check against the model gets.
-_CHECKED_NON_FINITE = 32
-_CHECKED_CATEGORY_COLUMNS = 8
-_CHECKED_CATEGORIES = 16
+_FEW_CLASSES = 16
 
 
 class Trees(RawScoreAlgorithm):
@@ -64,7 +56,7 @@ class Trees(RawScoreAlgorithm):
     def __init__(self, request: OutputRequest) -> None:
         model = request.model.core
         kind = prediction_kind(model)
-        if kind not in READERS or (kind in members.READERS and not members.plain_trees(model)):
+        if kind not in READERS or (kind in scikit.OF_MEMBERS and not scikit.plain_trees(model)):
             raise Unknown("the model is not a tree ensemble that permimp can read")
         super().__init__(request)
         check_job_size(request)
@@ -76,10 +68,11 @@ class Trees(RawScoreAlgorithm):
         self._linked = link(ensemble)
         self._trees = pack_values(self._linked, ensemble.values)
         self._walker = walker_for(self._trees)
-        self._rows_per_call = rows_per_call(self._trees)
+        self._rows_per_call = _rows_per_call(self._trees)
 
         raw = self._sums(self._trees.values, request.n_threads).T
-        self._adopt(ensemble.output_links, raw, self._trees.boundary_tolerance, self._odd_rows())
+        odd_rows = rows_of_special_values(self._trees.values, self._trees.coded)
+        self._adopt(ensemble.output_links, raw, self._trees.boundary_tolerance, odd_rows)
 
     def with_extra_donors(self, rows: Array, extra: Table) -> Self:
         if self._read_values is None:
@@ -98,27 +91,18 @@ class Trees(RawScoreAlgorithm):
         They have a missing or infinite value, or categories whose levels differ from the table's.
         """
         values = self._trees.values[:, -extra.n_rows :]
-        rows = _non_finite_rows(values)
+        rows = rows_of_special_values(values, is_category=np.zeros(len(values), dtype=bool))
         for j, levels in category_columns(extra).items():
             if levels != table.levels(j):
                 rows += one_row_per_code(extra.codes(np.array([j]))).tolist()
         if not rows:
             return
         odd = np.unique(rows)
-        ours = self._outputs(self._sums(values.take(odd, axis=1)).T)
+        ours = self._outputs(self._sums(values[:, odd]).T)
         with MODEL_LOCK:
             theirs = replace(self.request, table=extra.take(odd)).own_outputs()
         for method, outputs in theirs.items():
             compare_outputs(method, ours[method], outputs, self.hints.is_float32)
-
-    def _odd_rows(self) -> list[int]:
-        """Find rows on which libraries differ: missing and infinite values, and each category."""
-        values = self._trees.values
-        rows = _non_finite_rows(values)
-        for j in np.flatnonzero(self._trees.coded)[:_CHECKED_CATEGORY_COLUMNS]:
-            row_of_each = one_row_per_code(values[j].astype(np.intp))
-            rows += row_of_each[-_CHECKED_CATEGORIES:].tolist()  # NaN is the last
-        return rows
 
     def _columns(self, columns: Array) -> Array:
         """Find some columns of X among those of the trees."""
@@ -127,11 +111,15 @@ class Trees(RawScoreAlgorithm):
     def _sums(self, values: Array, n_threads: int = 1) -> Array:
         """Walk each row of ``values`` (columns × rows), and return sums × rows."""
         n_rows = values.shape[1]
-        sums = np.repeat(self._trees.base[:, None], n_rows, axis=1)
-        add = partial(self._walker.add_own_leaves, values, sums)
-        spans = slices(n_rows, min(_SWEEP_COST * self._rows_per_call, ceil(n_rows / n_threads)))
+        sums = np.empty((len(self._trees.base), n_rows))
+
+        def walk(span: slice) -> None:
+            sums[:, span] = self._walker.own_sums(values[:, span])
+
+        fitting = items_per_chunk(values[:, 0].nbytes + sums[:, 0].nbytes, Share.CACHE)
+        size = min(_SWEEP_COST * self._rows_per_call, max(fitting, _ROW_BLOCK))
         with ThreadPoolExecutor(n_threads) as pool:
-            list(pool.map(add, spans) if n_threads > 1 else map(add, spans))
+            list((pool.map if n_threads > 1 else map)(walk, slices(n_rows, size)))
         return sums
 
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
@@ -145,29 +133,17 @@ class Trees(RawScoreAlgorithm):
             for repeats in slices(donors.shape[1], LANES):
                 drawn = donors_of(donors, positions)[:, repeats]
                 n_repeats = drawn.shape[1]
-                walk = self._walk_each if len(layer) * n_repeats <= _FEW_TRIALS else self._sweep
                 # The spans must not depend on which groups a task has. Otherwise n_jobs would
                 # change the order in which the scores of the rows are added up.
                 row_bytes = 8 * max(min(n_columns, most_groups) * n_repeats * n_sums, n_columns)
                 size = 2 ** int(np.log2(items_per_chunk(row_bytes, Share.BATCH)))
                 size = min(max(FEWEST_ROWS, size), self._rows_per_call)
                 for span in slices(len(rows), size):
-                    sums = walk(layer, rows[span], drawn[..., span])
+                    sums = self._sweep(layer, rows[span], drawn[..., span])
                     yield Block(positions, repeats, span, {RAW: np.moveaxis(sums, 0, -1)})
 
-    def _walk_each(self, layer: list[Array], rows: Array, donors: Array) -> Array:
-        """Build each shuffled table and walk it. Return sums × groups × repeats × rows."""
-        values = self._trees.values
-        sums = []
-        for k, columns in enumerate(layer):
-            for drawn in donors[k % len(donors)]:
-                mixed = values.take(rows, axis=1)
-                mixed[columns] = values[columns[:, None], drawn]
-                sums.append(self._sums(mixed))
-        return np.stack(sums, axis=1).reshape(-1, len(layer), *donors.shape[1:])
-
     def _sweep(self, layer: list[Array], rows: Array, donors: Array) -> Array:
-        """Give the same sums as ``_walk_each``, from one walk of each row's own path."""
+        """Return sums × groups × repeats × rows, from one walk of each row's own path."""
         raw = self._raw[rows].T.copy()
         sums = np.empty((len(raw), len(layer), *donors.shape[1:]))
         rows = rows.astype(np.int32)
@@ -238,24 +214,74 @@ class Trees(RawScoreAlgorithm):
         return shapley_values(self._trees, owner, len(groups), coalitions, rows, donors)
 
 
-def _non_finite_rows(values: Array) -> list[int]:
-    """Find the first row with a missing value in each column, and the first with an infinity."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        suspects = np.flatnonzero(~np.isfinite(values.sum(axis=1)))
-    rows = []
-    for is_odd in (np.isnan, np.isinf):
-        first_rows = {int(is_odd(values[j]).argmax()) for j in suspects}
-        rows += sorted(first_rows)[:_CHECKED_NON_FINITE]
-    return rows
-
-
 def _check_leaf_memory(request: OutputRequest) -> None:
     """In a forest, each leaf has a value for each class. With many, a copy of them is too large."""
     model = request.model.core
     n_classes = len(getattr(model, "classes_", ()))
-    if request.insisted or n_classes <= NARROW_LEAF:
+    if request.insisted or n_classes <= _FEW_CLASSES:
         return
-    trees = members.plain_trees(model) if hasattr(model, "estimators_") else [model]
+    trees = scikit.plain_trees(model) if hasattr(model, "estimators_") else [model]
     n_leaves = sum(tree.tree_.n_leaves for tree in trees if hasattr(tree, "tree_"))
     if 8 * n_classes * n_leaves > budget() / 2 + request.table.n_bytes:
         raise Declined("with so many classes, a copy of the leaves would take too much memory")
+
+
+def check_job_size(request: OutputRequest) -> None:
+    n_visits = request.n_predictions * _rough_tree_count(request.model.core)
+    check_compiler(n_visits * _VISIT_SECONDS, request.insisted)
+
+
+def _rough_tree_count(model: Any) -> int:
+    """Count the trees without reading them."""
+    for name in ("n_iter_", "tree_count_", "n_estimators"):
+        if count := getattr(model, name, None):
+            return count
+    return 1 if hasattr(model, "tree_") else _USUAL_TREES
+
+
+def walker_for(trees: Packed) -> Any:
+    # These modules import numba.
+    from permimp._algorithms.trees.catboost.symmetric import SymmetricWalker
+    from permimp._algorithms.trees.compiled import Walker
+
+    return SymmetricWalker(trees) if trees.symmetric else Walker(trees)
+
+
+def _rows_per_call(trees: Packed) -> int:
+    """Keep each call of compiled code to a fraction of a second, so that Ctrl-C gets through."""
+    n_trees = len(trees.roots)
+    depth = np.log2(2 + len(trees.splits) / SPLIT_WORDS / n_trees)
+    # At each level of a row's path, some donors leave it and walk down to another leaf.
+    steps_per_row = n_trees * depth * (depth + trees.leaf_width)
+    n_rows = int(_STEPS_PER_CALL / steps_per_row)
+    if n_rows > _ROW_BLOCK:
+        n_rows -= n_rows % _ROW_BLOCK
+    return max(FEWEST_ROWS, n_rows)
+
+
+def owners(groups: Sequence[Array], n_columns: int) -> Array:
+    """Give each column the position of its group, or the number of groups if it has none."""
+    owner = np.full(n_columns, len(groups), dtype=np.uint32)
+    columns = np.concatenate([*groups, []]).astype(int)
+    owner[columns] = np.repeat(np.arange(len(groups)), [*map(len, groups)])
+    return owner
+
+
+def disjoint_layers(groups: Sequence[Array], n_columns: int, most: int) -> Iterator[Array]:
+    """Cut the groups into runs in which no two share a column, so that one sweep serves a run.
+
+    A run has at ``most`` so many groups.
+    """
+    if 0 < len(groups) <= most and np.bincount(np.concatenate(groups)).max(initial=0) <= 1:
+        yield np.arange(len(groups))
+        return
+    start = 0
+    taken = np.zeros(n_columns, dtype=bool)
+    for position, columns in enumerate(groups):
+        if position - start == most or taken[columns].any():
+            yield np.arange(start, position)
+            start = position
+            taken[:] = False
+        taken[columns] = True
+    if groups:
+        yield np.arange(start, len(groups))

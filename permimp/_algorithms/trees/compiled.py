@@ -14,13 +14,15 @@ advance together, one level at a time. To filter a list, the code writes every e
 All indices are unsigned, which spares numba's check for negative ones.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
-from permimp._algorithms.trees import categories, format
+from permimp._algorithms.trees import format
 from permimp._utils.arrays import LANES, Array, aligned_zeros
 from permimp._utils.compiler import compiled
 from permimp._utils.memory import Share, items_per_chunk
-from permimp._utils.vectors import add_to_lanes, lanes_below
+from permimp._utils.vectors import QUAD, add_to_lanes, lanes_below
 
 U = np.uint64  # numba gives a float if this meets a signed integer, so the constants have it too
 ZERO = U(0)
@@ -39,9 +41,9 @@ TO_LEAF_BIT = U(63)
 LOW16 = U(2**16 - 1)
 LOW32 = U(2**32 - 1)
 
-SET = U(categories.SET)
-SET_BITS = U(categories.SET_BITS)
-WORD_BITS = U(categories.WORD_BITS)
+SET = U(format.SET)
+SET_BITS = U(format.SET_BITS)
+WORD_BITS = U(format.WORD_BITS)
 
 CACHED_TREES = 2**20  # bytes of splits that stay in the processor's cache
 _CACHED_DONORS = 2**19  # bytes
@@ -51,16 +53,34 @@ _PLAIN_BLOCK_ROWS = 1024  # for a walk without donors
 _N_SLOTS = 2**16
 
 
+class Values(NamedTuple):
+    """An array of columns × rows in either order, so that one compiled function serves both."""
+
+    flat: Array
+    column_step: np.uint64
+    row_step: np.uint64
+
+
+def _flat_values(values: Array) -> Values:
+    column_step, row_step = (U(stride // values.itemsize) for stride in values.strides)
+    return Values(values.ravel(order="K"), column_step, row_step)
+
+
 class Walker:
-    """Calls the walks that suit any trees. Subclasses have faster ones for special shapes."""
+    """Calls the walks that suit any trees. A subclass has faster ones for symmetric trees."""
 
     def __init__(self, trees: format.Packed) -> None:
         self.trees = trees
         self._arguments = trees.sets, trees.leaves, trees.roots, trees.first_sum, trees.leaf_width
 
-    def add_own_leaves(self, values: Array, sums: Array, span: slice) -> None:
-        """Add the leaves of some rows of ``values`` to ``sums``, which is sums × rows."""
-        add_own_leaves(values, self.trees.splits, *self._arguments, sums, span.start, span.stop)
+    def own_sums(self, values: Array) -> Array:
+        """Walk each row of ``values``, which is columns × rows, and return sums × rows."""
+        sums = np.repeat(self.trees.base[:, None], values.shape[1], axis=1)
+        self._add_own_leaves(np.ascontiguousarray(values), sums)
+        return sums
+
+    def _add_own_leaves(self, values: Array, sums: Array) -> None:
+        add_own_leaves(values, self.trees.splits, *self._arguments, sums)
 
     def sweep(self, owner: Array, rows: Array, donors: Array, raw: Array, sums: Array) -> None:
         """Fill ``sums``, which is sums × groups × repeats × rows, given the unshuffled ``raw``.
@@ -70,7 +90,7 @@ class Walker:
         row_bits = int(np.log2(min(self._block_rows(sums), 2 * len(rows) - 1)))
         lanes, changes = self._buffers(sums, 1 << row_bits)
         sweep(
-            self.trees.values,
+            _flat_values(self.trees.values),
             self.trees.splits,
             *self._arguments,
             owner=owner,
@@ -101,9 +121,17 @@ class Walker:
 
     def _buffers(self, sums: Array, block: int) -> tuple[Array, Array]:
         """Return room for the donors' values and for the changes that they make, for a block."""
-        lanes = aligned_zeros(len(self.trees.values) * block * LANES, np.float32)
-        changes = aligned_zeros(sums.shape[0] * sums.shape[1] * block * LANES)
-        return lanes, changes
+        n_sums, n_groups, n_repeats, _ = sums.shape
+        size = block * int(_count_lanes.py_func(n_repeats))
+        # A test always reads ``LANES`` values.
+        lanes = aligned_zeros(len(self.trees.values) * size + LANES, np.float32)
+        return lanes, aligned_zeros(n_sums * n_groups * size)
+
+
+@compiled(inline="always")
+def _count_lanes(n_repeats: int) -> np.uint64:
+    """The donors of a row lie side by side, padded to whole vectors."""
+    return U((n_repeats + QUAD - 1) // QUAD * QUAD)
 
 
 @compiled(_nrt=False)  # it allocates nothing, and counting references would cost more than its work
@@ -116,13 +144,14 @@ def goes_right(value: float, splits: Array, sets: Array | None, at: np.uint64) -
 
 @compiled(_nrt=False)
 def _left_lanes(
-    lanes: Array, start: np.uint64, splits: Array, sets: Array | None, at: np.uint64
+    lanes: Array, entry: np.uint64, count: np.uint64, splits: Array, sets: Array | None, at: int
 ) -> np.uint64:
-    """Return a mask of the donors that a split sends left."""
+    """Return a mask of the donors that a split sends left. Bits from ``count`` on mean nothing."""
+    start = entry * count
     test = splits[at + THRESHOLD]
     if sets is not None and is_set(test):
         outside = ZERO
-        for k in range(WIDE):
+        for k in range(count):
             outside |= is_outside(U(np.int32(lanes[start + k])), sets, test) << k
         return outside ^ LOW16
     return lanes_below(lanes, start, np.uint32(test).view(np.float32))
@@ -161,14 +190,12 @@ def add_own_leaves(
     first_sum: Array,
     leaf_width: int,
     sums: Array,
-    first: int,
-    stop: int,
 ) -> None:
-    """Add the leaves of the rows from ``first`` to ``stop`` to ``sums``, which is sums × rows."""
+    n_rows = sums.shape[1]
     walk = np.empty(_PLAIN_BLOCK_ROWS, U)
     own = np.empty(_PLAIN_BLOCK_ROWS, np.uint32)
-    for start in range(first, stop, len(walk)):
-        size = min(len(walk), stop - start)
+    for start in range(0, n_rows, len(walk)):
+        size = min(len(walk), n_rows - start)
         for tree in range(len(roots)):
             count = start_walk(walk, own, roots[tree], size)
             while count:
@@ -189,7 +216,7 @@ def add_own_leaves(
 
 @compiled()
 def sweep(
-    values: Array,
+    values: Values,
     splits: Array,
     sets: Array | None,
     leaves: Array,
@@ -207,12 +234,13 @@ def sweep(
 ) -> None:
     """See ``Walker.sweep``. A block has ``2 ** row_bits`` rows."""
     _, n_groups, n_repeats, n_rows = sums.shape
+    n_lanes = _count_lanes(n_repeats)
     bits = U(row_bits)
     block = 1 << row_bits
     row_mask = U(block - 1)
     everyone = (ONE << U(n_repeats)) - ONE
     slot_of = owner.astype(np.uint32) << np.uint32(row_bits)
-    x = np.empty(len(values) * block, np.float32)
+    x = np.empty(len(owner) * block, np.float32)
     staying = np.zeros((n_groups + 1) * block, np.uint16)  # donors still on the row's own path
     staying[: n_groups * block] = everyone
     room = n_groups * block * n_repeats + 2  # an entry is written before it is known to count
@@ -224,7 +252,7 @@ def sweep(
 
     for start in range(0, n_rows, block):
         size = min(block, n_rows - start)
-        load_block(values, owner, n_groups, rows, donors, start, block, x, lanes)
+        _load_block(values, owner, n_groups, rows, donors, start, block, x, lanes)
         for tree in range(len(roots)):
             # Walk the rows' own paths, and collect the donors that leave them.
             count = start_walk(walk, own, roots[tree], size)
@@ -238,7 +266,7 @@ def sweep(
                     entry = column << bits | row
                     slot = slot_of[column] | row
                     right = goes_right(x[entry], splits, sets, at)
-                    left_lanes = _left_lanes(lanes, entry * WIDE, splits, sets, at)
+                    left_lanes = _left_lanes(lanes, entry, n_lanes, splits, sets, at)
                     other_way = left_lanes ^ (right - ONE)  # flips the mask if the row goes left
                     leaving = other_way & staying[slot]
                     staying[slot] ^= leaving
@@ -277,7 +305,7 @@ def sweep(
                         n_arrived += item >> TO_LEAF_BIT
                         continue
                     mask = item >> TO_MASK & LOW16
-                    part = _left_lanes(lanes, entry * WIDE, splits, sets, at) & mask
+                    part = _left_lanes(lanes, entry, n_lanes, splits, sets, at) & mask
                     for side in range(2):
                         child = splits[at + LEFT + U(side)]
                         half = U(child) << TO_LINK | part << TO_MASK | item & LOW16
@@ -296,15 +324,15 @@ def sweep(
                     item = arrived[k]
                     new = leaves[(item >> TO_LINK ^ LEAF) + U(s)]
                     old = leaves[(own[item & row_mask] ^ LEAF) + U(s)]
-                    at = (offset + (item & LOW16)) * WIDE
-                    add_to_lanes(changes, at, item >> TO_MASK, new - old)
+                    at = (offset + (item & LOW16)) * n_lanes
+                    add_to_lanes(changes, at, n_lanes, item >> TO_MASK, new - old)
 
-        store_block(changes, start, block, raw, sums)
+        _store_block(changes, start, block, raw, sums)
 
 
 @compiled(_nrt=False)
-def load_block(
-    values: Array,
+def _load_block(
+    values: Values,
     owner: Array,
     n_groups: int,
     rows: Array,
@@ -316,25 +344,31 @@ def load_block(
 ) -> None:
     """Copy a block's own values to ``x``, as columns × rows, and its donors' to ``lanes``."""
     size = min(block, len(rows) - start)
-    for j in range(len(values)):
+    n_lanes = _count_lanes(donors.shape[1])
+    for j in range(len(owner)):
+        column = values.flat[U(j) * values.column_step :]
         for i in range(size):
-            x[U(j * block + i)] = values[j, U(rows[U(start + i)])]
+            x[U(j * block + i)] = column[U(rows[U(start + i)]) * values.row_step]
         if owner[j] < n_groups:
             drawn = donors[owner[j] if len(donors) > 1 else 0]
             for r in range(len(drawn)):
+                given = lanes[U(j * block) * n_lanes + U(r) :]
                 for i in range(size):
-                    lanes[U((j * block + i) * LANES + r)] = values[j, U(drawn[r, U(start + i)])]
+                    given[U(i) * n_lanes] = column[U(drawn[r, U(start + i)]) * values.row_step]
 
 
 @compiled(_nrt=False)
-def store_block(changes: Array, start: int, block: int, raw: Array, sums: Array) -> None:
+def _store_block(changes: Array, start: int, block: int, raw: Array, sums: Array) -> None:
     """Write a block's unshuffled sums plus its ``changes`` to ``sums``, and clear the changes."""
     width, n_groups, n_repeats, n_rows = sums.shape
+    n_lanes = _count_lanes(n_repeats)
     for s in range(width):
+        unshuffled = raw[s, start:]
         for g in range(n_groups):
-            own = changes[(s * n_groups + g) * block * LANES :]
+            own = changes[U((s * n_groups + g) * block) * n_lanes :]
             for r in range(n_repeats):
+                total = sums[s, g, r, start:]
                 for i in range(min(block, n_rows - start)):
-                    sums[s, g, r, U(start + i)] = raw[s, U(start + i)] + own[U(i * LANES + r)]
-            for k in range(block * LANES):
+                    total[i] = unshuffled[i] + own[U(i) * n_lanes + U(r)]
+            for k in range(U(block) * n_lanes):
                 own[k] = 0

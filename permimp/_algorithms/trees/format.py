@@ -3,14 +3,13 @@
 Packing has two steps. ``link`` needs only the model, and ``pack_values`` adds the data.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from permimp._algorithms.links import Links
-from permimp._algorithms.trees.categories import CategorySplits, pack_sets
 from permimp._data import Table
 from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined
@@ -19,12 +18,45 @@ from permimp._utils.memory import Share, items_per_chunk
 COLUMN, THRESHOLD, LEFT, RIGHT = range(4)  # the words of a packed split
 SPLIT_WORDS = 4
 LEAF = 1 << 31  # marks a link to a leaf
-SMALL_TREE = 256  # nodes
-NARROW_LEAF = 16  # values
 
+SET_BITS = 22  # hold the position of a set
+SET = 0x1FF << SET_BITS  # as a float32 this is a NaN, so no real threshold looks like it
+WORD_BITS = 64
+
+_LARGEST_CODE = 2**31 - 1
 _EXACT_BITS = 51  # a float64 has 53, which leaves room for differences of sums
-_ROUGH = 1e-9  # a relative rounding above this means that the model computes in float32
+_FLOAT32_ROUNDING = 1e-9  # a relative rounding above this means that the model computes in float32
 _SAFETY = 4  # a factor on estimates of rounding errors
+
+
+@dataclass(frozen=True)
+class CategorySplits:
+    """The nodes that split on a column of category codes. A negative code goes right."""
+
+    nodes: Array
+    # From some positions in ``nodes``, all on one column, and distinct codes from 0, to a mask
+    # of splits × codes.
+    goes_left: Callable[[Array, Array], Array]
+
+
+def listed_categories(left_codes: Mapping[int, Array]) -> CategorySplits | None:
+    """Describe splits that are given by their node and the codes that go left."""
+    if not left_codes:
+        return None
+    lists = list(left_codes.values())
+
+    def goes_left(splits: Array, codes: Array) -> Array:
+        chosen = [lists[k] for k in splits.tolist()]
+        members = np.concatenate(chosen, dtype=np.intp)
+        # The answer gets a spare last column, for the members that are not among the codes.
+        place = np.full(members.max(initial=0) + 1, len(codes))
+        listed = np.flatnonzero(codes < len(place))
+        place[codes[listed]] = listed
+        left = np.zeros((len(chosen), len(codes) + 1), dtype=bool)
+        left[np.repeat(np.arange(len(chosen)), [*map(len, chosen)]), place[members]] = True
+        return left[:, :-1]
+
+    return CategorySplits(np.array(list(left_codes)), goes_left)
 
 
 @dataclass(frozen=True)
@@ -63,8 +95,6 @@ class Linked:
     missing_left: Array
     categories: CategorySplits | None
     by_category: Array  # the positions of those splits
-    first_split: Array  # of each tree
-    sizes: Array  # of the trees, in nodes
     symmetric: bool
     leaves: Array
     roots: Array
@@ -78,14 +108,15 @@ class Linked:
 class Packed:
     """Trees in which a row goes left if ``value <= threshold``, so NaN goes right.
 
-    In a ``coded`` column the values number the categories from 0, and a threshold points into
-    ``sets``. See ``categories.py``.
+    In a ``coded`` column the values number the categories from 0, with NaN as one of them. Each
+    split there has a bit set of the numbers that go left. In place of a threshold, it holds ``SET``
+    plus the position of that set in ``sets``.
 
     A link is the position of a split's first word, or ``LEAF`` plus the position of a leaf's first
     value. Leaves are multiples of one power of two, so sums of them are exact in any order.
     """
 
-    values: Array  # columns × rows, float32
+    values: Array  # columns × rows, float32, in either order
     splits: Array  # flat uint32: column, bits of the threshold, left link, right link
     sets: Array | None  # uint64; for None, the compiler leaves out the code that tests sets
     coded: Array  # for each column
@@ -95,7 +126,7 @@ class Packed:
     leaf_width: int
     base: Array
     boundary_tolerance: float  # how far the model's own sums may be from these
-    shape: str  # "symmetric", "shallow" or "any": which walks suit the trees
+    symmetric: bool
 
     @cached_property
     def depth(self) -> int:
@@ -149,8 +180,6 @@ def link(ensemble: Ensemble) -> Linked:
         missing_left=ensemble.missing_left[inner].astype(bool),
         categories=categories,
         by_category=by_category,
-        first_split=first_split,
-        sizes=ensemble.sizes,
         symmetric=ensemble.symmetric,
         leaves=leaves.ravel(),
         roots=links[starts],
@@ -163,7 +192,7 @@ def link(ensemble: Ensemble) -> Linked:
 
 def pack_values(trees: Linked, given: Array) -> Packed:
     """Rewrite the values (rows × columns) and the tests together, so that one rule serves all."""
-    values, threshold = as_float32(given, trees.column, trees.threshold)
+    values, threshold = _as_float32(given, trees)
     splits = np.empty((len(threshold), SPLIT_WORDS), dtype=np.uint32)
     splits[:, COLUMN] = trees.column
     splits[:, THRESHOLD] = threshold.view(np.uint32)
@@ -177,19 +206,10 @@ def pack_values(trees: Linked, given: Array) -> Packed:
         coded[trees.column[at]] = True
         if coded[trees.column].sum() > len(at):
             raise Declined("a column is split both by categories and by thresholds")
-        sets, splits[at, THRESHOLD] = pack_sets(
+        sets, splits[at, THRESHOLD] = _pack_sets(
             trees.categories, trees.column[at], trees.missing_left[at], given, values
         )
-    splits, sent = _send_missing_left(splits, values, trees.missing_left)
-
-    n_added = np.diff(np.searchsorted(sent, trees.first_split), append=len(sent))
-    are_small = (trees.sizes + n_added).max() <= SMALL_TREE and trees.leaf_width <= NARROW_LEAF
-    if trees.symmetric:
-        shape = "symmetric"
-    elif are_small and sets is None:
-        shape = "shallow"
-    else:
-        shape = "any"
+    splits = _send_missing_left(splits, values, trees.missing_left)
     return Packed(
         values=values,
         splits=splits.ravel(),
@@ -201,24 +221,54 @@ def pack_values(trees: Linked, given: Array) -> Packed:
         leaf_width=trees.leaf_width,
         base=trees.base,
         boundary_tolerance=trees.boundary_tolerance,
-        shape=shape,
+        symmetric=trees.symmetric,
     )
 
 
-def _send_missing_left(splits: Array, values: Array, missing_left: Array) -> tuple[Array, Array]:
+def _pack_sets(
+    splits: CategorySplits, column: Array, missing_left: Array, given: Array, values: Array
+) -> tuple[Array, Array]:
+    """Return the bit sets, and for each split what stands in place of its threshold.
+
+    ``given`` has the codes, as rows × columns. Their new numbers are written into ``values``.
+    """
+    sets = []
+    n_used = 0
+    thresholds = np.empty(len(column), dtype=np.uint32)
+    for j in np.unique(column):
+        levels, values[j] = np.unique(given[:, j], return_inverse=True)
+        valid = np.flatnonzero(levels >= 0)
+        codes = np.minimum(levels[valid].astype(float), _LARGEST_CODE).astype(np.intp)
+        own = np.flatnonzero(column == j)
+        n_words = len(levels) // WORD_BITS + 1
+        thresholds[own] = SET + n_used + n_words * np.arange(len(own))
+        n_used += n_words * len(own)
+        if n_used >= 2**SET_BITS:
+            raise Declined("the sets of categories are too large")
+
+        n_bits = WORD_BITS * n_words
+        for part in slices(len(own), items_per_chunk(8 * n_bits, Share.BLOCK)):
+            left = np.zeros((len(own[part]), n_bits), dtype=bool)
+            left[:, valid] = splits.goes_left(own[part], codes)
+            if np.isnan(levels[-1]):
+                left[:, len(levels) - 1] = missing_left[own[part]]
+            sets.append(np.packbits(left, bitorder="little").view("<u8"))
+    return np.concatenate(sets), thresholds
+
+
+def _send_missing_left(splits: Array, values: Array, missing_left: Array) -> Array:
     """Give each split that must send NaN left a new right child, which leads NaN back there.
 
-    The child tests ``value <= infinity``, which only NaN fails. Return all the splits, and the
-    positions of those that got such a child.
+    The child tests ``value <= infinity``, which only NaN fails. Return all the splits.
     """
     has_nan = np.isnan(values.max(axis=1))
     if not has_nan.any():
-        return splits, np.arange(0)
+        return splits
     sent = np.flatnonzero(missing_left & has_nan[splits[:, COLUMN]])
     added = splits[sent][:, [COLUMN, THRESHOLD, RIGHT, LEFT]]
     added[:, THRESHOLD] = np.float32(np.inf).view(np.uint32)
     splits[sent, RIGHT] = SPLIT_WORDS * (len(splits) + np.arange(len(sent)))
-    return np.vstack([splits, added]), sent
+    return np.vstack([splits, added])
 
 
 def _round_to_grid(ensemble: Ensemble, leaves: Array, first_leaf: Array) -> tuple[Array, float]:
@@ -240,7 +290,7 @@ def _round_to_grid(ensemble: Ensemble, leaves: Array, first_leaf: Array) -> tupl
     np.rint(leaves, out=leaves)
     leaves *= grid
 
-    if (whole_votes or not has_boundary) and ensemble.rounding < _ROUGH:
+    if (whole_votes or not has_boundary) and ensemble.rounding < _FLOAT32_ROUNDING:
         return base, 0.0
     n_trees = len(first_leaf)
     our_error = n_trees * grid.max()
@@ -253,10 +303,17 @@ def _are_whole(leaves: Array) -> bool:
     return all((leaves[part] == np.rint(leaves[part])).all() for part in parts)
 
 
-def as_float32(values: Array, column: Array, threshold: Array) -> tuple[Array, Array]:
-    """Return the values, as columns × rows, and the threshold of each split."""
+def _as_float32(values: Array, trees: Linked) -> tuple[Array, Array]:
+    """Return the values, as columns × rows, and the threshold of each split.
+
+    Symmetric trees are walked one column at a time. For others, a donor's values lie together.
+    """
+    column = trees.column
+    threshold = trees.threshold
+    narrow = np.empty(values.shape[::-1], np.float32, order="C" if trees.symmetric else "F")
     with np.errstate(over="ignore"):
-        narrow = _transposed(values)
+        for rows in slices(len(values), items_per_chunk(values[:1].nbytes, Share.SMALL_CACHE)):
+            narrow[:, rows] = values[rows].T
         rounded = threshold.astype(np.float32)
     if values.dtype == np.float32:  # take the largest float32 that is not above the threshold
         above = np.flatnonzero(rounded > threshold)
@@ -271,21 +328,17 @@ def as_float32(values: Array, column: Array, threshold: Array) -> tuple[Array, A
     return narrow, rounded
 
 
-def _transposed(values: Array) -> Array:
-    """Turn a few rows at a time, so that they stay in the cache."""
-    narrow = np.empty(values.shape[::-1], dtype=np.float32)
-    for rows in slices(len(values), items_per_chunk(values[:1].nbytes, Share.SMALL_CACHE)):
-        narrow[:, rows] = values[rows].T
-    return narrow
-
-
 def _occurs(sought: Array, column: Array, values: Array) -> Array:
     """Tell whether each number is among its column's values, by bisecting for all at once."""
-    ordered = np.sort(values, axis=1).ravel()
-    n_left = values.shape[1]
-    at = column.astype(np.intp) * n_left
-    while n_left > 1:
-        half = n_left // 2
-        at += half * (ordered[at + half] <= sought)
-        n_left -= half
-    return ordered[at] == sought
+    found = np.zeros(len(sought), dtype=bool)
+    for rows in slices(values.shape[1], items_per_chunk(values[:, 0].nbytes, Share.BATCH)):
+        ordered = values[:, rows].copy()
+        ordered.sort(axis=1)
+        n_left = ordered.shape[1]
+        at = column.astype(np.intp) * n_left
+        while n_left > 1:
+            half = n_left // 2
+            at += half * (ordered.take(at + half) <= sought)
+            n_left -= half
+        found |= ordered.take(at) == sought
+    return found

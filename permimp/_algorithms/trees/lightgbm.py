@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from permimp._algorithms import links
-from permimp._algorithms.trees.categories import listed_categories
-from permimp._algorithms.trees.format import Ensemble
+from permimp._algorithms.trees.format import Ensemble, listed_categories
 from permimp._algorithms.trees.inputs import (
     category_columns,
     check_known,

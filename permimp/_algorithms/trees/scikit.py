@@ -1,18 +1,18 @@
-"""Readers for scikit-learn's trees, forests and boosting."""
+"""Readers for the trees, forests and boosting of scikit-learn, and of libraries built on it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from permimp._algorithms import links
 from permimp._algorithms.checked import MODEL_LOCK
-from permimp._algorithms.trees.categories import listed_categories
-from permimp._algorithms.trees.format import Ensemble
-from permimp._algorithms.trees.inputs import check_known, set_bits, tree_values
-from permimp._algorithms.trees.scikit_nodes import join_trees
+from permimp._algorithms.trees.format import CategorySplits, Ensemble, listed_categories
+from permimp._algorithms.trees.inputs import check_known, numbered, set_bits, tree_values
 from permimp._data import Table
-from permimp._models.wrappers import kind_of
+from permimp._models.tree_nodes import category_levels, category_splits, nodes_of, sends_left
+from permimp._models.wrappers import flatten, kind_of, prediction_kind
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
 
@@ -28,6 +28,20 @@ _REGRESSION_LINKS: dict[str, links.Link] = {
     "sklearn.LogLink": np.exp,
 }
 _CLASSIFICATION_LINKS = ("sklearn.LogitLink", "sklearn.MultinomialLogit")
+# Cox's loss gives a risk. The others fit the logarithm of the time.
+_SURVIVAL_LINKS: dict[str, links.Link] = {
+    "coxph": links.identity,
+    "squared": np.exp,
+    "ipcwls": np.exp,
+}
+
+_TREES = {
+    f"sklearn.{family}Tree{task}"
+    for family in ("Decision", "Extra")
+    for task in ("Classifier", "Regressor")
+}
+
+_Levels = dict[int, list[Any]]  # of each column of X that is taken as categories
 
 
 def read_forest(model: Any, table: Table) -> Ensemble:
@@ -35,30 +49,30 @@ def read_forest(model: Any, table: Table) -> Ensemble:
     members = getattr(model, "estimators_", [model])
     classes = getattr(model, "classes_", None)
     if classes is None:
-        return mean_of_values(members, table, forest=model)
+        return _mean_of_values(members, table, forest=model)
     if isinstance(classes, list):
         return _several_targets(members, table, model)
 
     def shares(position: int, leaves: Array) -> Array:
         return members[position].tree_.value[:, 0].take(leaves, axis=0)
 
-    return mean_of_shares(members, table, shares, classes, forest=model)
+    return _mean_of_shares(members, table, shares, classes, forest=model)
 
 
-def mean_of_values(members: Sequence[Any], table: Table, **options: Any) -> Ensemble:
-    """Join regression trees whose mean is the prediction. ``options`` go to ``join_trees``."""
+def _mean_of_values(members: Sequence[Any], table: Table, **options: Any) -> Ensemble:
+    """Join regression trees whose mean is the prediction. ``options`` go to ``_join_trees``."""
 
     def values(position: int, leaves: Array) -> Array:
         return members[position].tree_.value[:, :, 0].take(leaves, axis=0)
 
-    return join_trees(members, table, values, mean_links(len(members)), **options)
+    return _join_trees(members, table, values, _mean_links(len(members)), **options)
 
 
-def mean_links(n_trees: int) -> links.Links:
+def _mean_links(n_trees: int) -> links.Links:
     return links.for_regression(lambda sums: sums / n_trees)
 
 
-def mean_of_shares(
+def _mean_of_shares(
     members: Sequence[Any],
     table: Table,
     shares: Callable[[int, Array], Array],
@@ -73,7 +87,7 @@ def mean_of_shares(
     }
     output_links = links.Links(by_name, {"predict": links.lead})
     if len(classes) != 2:
-        return join_trees(members, table, shares, output_links, **options)
+        return _join_trees(members, table, shares, output_links, **options)
 
     # Of two classes, the first has whatever the second leaves. That halves the sums.
     def second_share(position: int, leaves: Array) -> Array:
@@ -82,7 +96,7 @@ def mean_of_shares(
     output_links = output_links.on(
         lambda second: np.concatenate([n_trees - second, second], axis=-1)
     )
-    return join_trees(members, table, second_share, output_links, **options)
+    return _join_trees(members, table, second_share, output_links, **options)
 
 
 def _several_targets(members: Sequence[Any], table: Table, model: Any) -> Ensemble:
@@ -105,7 +119,7 @@ def _several_targets(members: Sequence[Any], table: Table, model: Any) -> Ensemb
     n_trees = len(members)
     by_name = {"predict": predict, "predict_proba": lambda sums: sums / n_trees}
     output_links = links.Links(by_name, {"predict": least_lead})
-    return join_trees(members, table, shares, output_links, forest=model)
+    return _join_trees(members, table, shares, output_links, forest=model)
 
 
 def read_isolation_forest(model: Any, table: Table) -> Ensemble:
@@ -135,7 +149,7 @@ def read_isolation_forest(model: Any, table: Table) -> Ensemble:
     output_links = links.Links(by_name, {"predict": lambda sums: np.abs(sums[..., 0] - boundary)})
     sees_all = members[0].tree_.n_features == table.n_columns
     columns = None if sees_all else model.estimators_features_
-    return join_trees(members, table, depths, output_links, columns=columns)
+    return _join_trees(members, table, depths, output_links, columns=columns)
 
 
 def read_boosting(model: Any, table: Table) -> Ensemble:
@@ -148,10 +162,10 @@ def read_boosting(model: Any, table: Table) -> Ensemble:
     else:
         check_known("loss", [model.loss], _REGRESSION_LOSSES)
         output_links = links.for_regression()
-    return sum_of_stages(model, table, output_links, np.ones(len(model.estimators_)))
+    return _sum_of_stages(model, table, output_links, np.ones(len(model.estimators_)))
 
 
-def sum_of_stages(
+def _sum_of_stages(
     model: Any, table: Table, output_links: links.Links, stage_weights: Array
 ) -> Ensemble:
     """Join the trees of gradient boosting, which has one for each sum in each stage."""
@@ -166,9 +180,191 @@ def sum_of_stages(
 
     base = model._raw_predict_init(np.zeros((1, table.n_columns), dtype=np.float32))[0]
     first_sum = np.arange(len(members)) % n_sums
-    return join_trees(
+    return _join_trees(
         members, table, steps, output_links, forest=model, base=base, first_sum=first_sum
     )
+
+
+def plain_trees(model: Any) -> list[Any]:
+    """Return the members without the samplers before them, or nothing unless all are trees."""
+    members = [flatten(member) for member in model.estimators_]
+    plain = all(len(steps) == 1 and prediction_kind(steps[0]) in _TREES for steps in members)
+    return [steps[0] for steps in members] if plain else []
+
+
+def read_bagging(model: Any, table: Table) -> Ensemble:
+    members = plain_trees(model)
+    columns = model.estimators_features_
+    if not hasattr(model, "classes_"):
+        return _mean_of_values(members, table, columns=columns)
+
+    def shares(position: int, leaves: Array) -> Array:
+        """A member's classes are positions among the ensemble's, and it may have met only some."""
+        member = members[position]
+        found = np.zeros((len(leaves), len(model.classes_)))
+        found[:, member.classes_.astype(int)] = member.tree_.value[leaves, 0]
+        return found
+
+    return _mean_of_shares(members, table, shares, model.classes_, columns=columns)
+
+
+def read_adaboost(model: Any, table: Table) -> Ensemble:
+    """A member adds its weight to the class that it predicts, and takes it from the others."""
+    members = plain_trees(model)
+    classes = model.classes_
+    n_others = len(classes) - 1
+    if not n_others:
+        raise Declined("the model has only one class")
+    weights = model.estimator_weights_ / model.estimator_weights_.sum()
+
+    def votes(position: int, leaves: Array) -> Array:
+        member = members[position]
+        predicted = member.classes_[member.tree_.value[leaves, 0].argmax(axis=1)]
+        found = weights[position] * np.where(predicted[:, None] == classes, 1, -1 / n_others)
+        # Two classes have one sum: the second's minus the first's.
+        return found[:, 1:] - found[:, :1] if n_others == 1 else found
+
+    output_links = links.for_classification(classes, lambda raw: links.logistic(raw / n_others))
+    return _join_trees(members, table, votes, output_links)
+
+
+def read_survival_forest(model: Any, table: Table) -> Ensemble:
+    """A leaf's risk is its cumulative hazard, added up over the times of all the events."""
+    members = getattr(model, "estimators_", [model])
+
+    def risks(position: int, leaves: Array) -> Array:
+        member = members[position]
+        hazards = member.tree_.value[leaves, :, 0]
+        if member.low_memory:  # the tree keeps only the risk
+            return hazards
+        return hazards[:, member.is_event_time_].sum(axis=1, keepdims=True)
+
+    return _join_trees(members, table, risks, _mean_links(len(members)), forest=model)
+
+
+def read_survival_boosting(model: Any, table: Table) -> Ensemble:
+    check_known("loss", [model.loss], _SURVIVAL_LINKS)
+    weights = getattr(model, "_scale", np.ones(len(model.estimators_)))  # dropout sets them
+    return _sum_of_stages(model, table, links.for_regression(_SURVIVAL_LINKS[model.loss]), weights)
+
+
+def _join_trees(
+    estimators: Sequence[Any],
+    table: Table,
+    leaf_values: Callable[[int, Array], Array],
+    output_links: links.Links,
+    *,
+    forest: Any = None,
+    columns: Sequence[Array] | None = None,
+    base: Array | None = None,
+    first_sum: Array | None = None,
+) -> Ensemble:
+    """Lay the trees of some estimators end to end.
+
+    Parameters
+    ----------
+    leaf_values : callable
+        From a tree's position, and the positions of its leaves, to leaves × sums.
+    forest : estimator, optional
+        What encodes the categories for all the trees. By default each tree does so itself.
+    columns : list of arrays, optional
+        The columns of X that each tree sees, if not all.
+    """
+    nodes = [nodes_of(estimator.tree_) for estimator in estimators]
+    sizes = np.array([*map(len, nodes)])
+
+    def joined(field: str, dtype: Any) -> Array:
+        return np.concatenate([own[field] for own in nodes], dtype=dtype, casting="unsafe")
+
+    left = joined("left_child", np.int32)
+    leaf = _join_leaves(left < 0, sizes, leaf_values)
+    column = joined("feature", np.int32)
+    if columns is not None:
+        tree_of = np.repeat(np.arange(len(nodes)), sizes)
+        column = np.array(columns)[tree_of, column.clip(min=0)]
+
+    levels = [category_levels(each) for each in (estimators if forest is None else [forest])]
+    if columns is not None and any(levels):
+        pairs = zip(levels, columns, strict=True)
+        levels = [_by_column_of_table(own, seen) for own, seen in pairs]
+    codes = _common_codes(levels)
+    categories = _categories(nodes, column, levels, codes)
+    n_category_splits = len(categories.nodes) if categories else 0
+    if codes and np.isin(column[left >= 0], [*codes]).sum() > n_category_splits:
+        raise Declined("a column is a category for some trees and a number for others")
+
+    read_values = partial(tree_values, dtype=np.float32, levels=codes)
+    return Ensemble(
+        values=read_values(table),
+        read_values=read_values,
+        sizes=sizes,
+        column=column,
+        threshold=joined("threshold", float),
+        left=left,
+        right=joined("right_child", np.int32),
+        missing_left=joined("missing_go_to_left", bool),
+        leaf=leaf,
+        base=np.zeros(leaf.shape[1]) if base is None else base,
+        output_links=output_links,
+        first_sum=first_sum,
+        categories=categories,
+    )
+
+
+def _join_leaves(is_leaf: Array, sizes: Array, leaf_values: Callable[[int, Array], Array]) -> Array:
+    """Fill one array, tree by tree. With many classes, a second copy would be large."""
+    joined = np.empty(0)
+    n_filled = 0
+    for position, own in enumerate(np.split(is_leaf, np.cumsum(sizes)[:-1])):
+        values = leaf_values(position, np.flatnonzero(own))
+        if position == 0:
+            joined = np.empty((np.count_nonzero(is_leaf), values.shape[1]))
+        joined[n_filled : n_filled + len(values)] = values
+        n_filled += len(values)
+    return joined
+
+
+def _by_column_of_table(levels: _Levels, seen: Array) -> _Levels:
+    return {int(seen[j]): own for j, own in levels.items()}
+
+
+def _common_codes(levels: list[_Levels]) -> dict[int, dict[Any, int]]:
+    """Number all the levels that any tree knows, column by column."""
+    known: dict[int, dict[Any, None]] = {}
+    for own in levels:
+        for j, column_levels in own.items():
+            known.setdefault(j, {}).update(dict.fromkeys(column_levels))
+    return {j: numbered(column_levels) for j, column_levels in known.items()}
+
+
+def _categories(
+    nodes: list[Array], column: Array, levels: list[_Levels], codes: dict[int, dict[Any, int]]
+) -> CategorySplits | None:
+    """``levels`` has one entry for each tree, or one for all. ``codes`` are the common ones."""
+    found = [category_splits(own) for own in nodes]
+    counts = [*map(len, found)]
+    if not sum(counts):
+        return None
+    splits = np.concatenate([own[at] for own, at in zip(nodes, found, strict=True)])
+    tree_of = np.repeat(np.arange(len(nodes)), counts)
+    roots = np.cumsum([0, *map(len, nodes)])
+    positions = roots[tree_of] + np.concatenate(found)
+    split_column = column[positions]
+
+    # Trees that met other levels in training have other codes. An unknown level is missing.
+    own_codes = {}
+    for j, code_of in codes.items() if len(levels) > 1 else ():
+        own_codes[j] = np.full((len(levels), len(code_of)), -1)
+        for tree, own in enumerate(levels):
+            common = [code_of[level] for level in own.get(j, ())]
+            own_codes[j][tree, common] = np.arange(len(common))
+
+    def goes_left(some: Array, given: Array) -> Array:
+        if own_codes:
+            given = own_codes[split_column[some[0]]][np.ix_(tree_of[some], given)]
+        return sends_left(splits[some], given)
+
+    return CategorySplits(positions, goes_left)
 
 
 def read_histogram_boosting(model: Any, table: Table) -> Ensemble:
@@ -220,6 +416,14 @@ def _histogram_links(model: Any) -> links.Links:
     return links.for_regression(_REGRESSION_LINKS[link])
 
 
+# The members of these may be any model. They are read if all are plain trees.
+OF_MEMBERS = {
+    "sklearn.BaggingClassifier": read_bagging,
+    "sklearn.BaggingRegressor": read_bagging,
+    "imblearn.BalancedBaggingClassifier": read_bagging,
+    "sklearn.AdaBoostClassifier": read_adaboost,
+    "imblearn.RUSBoostClassifier": read_adaboost,
+}
 READERS = {
     f"sklearn.{family}{task}": reader
     for family, reader in (
@@ -234,4 +438,10 @@ READERS = {
 } | {
     "sklearn.IsolationForest": read_isolation_forest,
     "imblearn.BalancedRandomForestClassifier": read_forest,
+    "sksurv.SurvivalTree": read_survival_forest,
+    "sksurv.ExtraSurvivalTree": read_survival_forest,
+    "sksurv.RandomSurvivalForest": read_survival_forest,
+    "sksurv.ExtraSurvivalTrees": read_survival_forest,
+    "sksurv.GradientBoostingSurvivalAnalysis": read_survival_boosting,
+    **OF_MEMBERS,
 }

@@ -91,7 +91,7 @@ def shapley_values(
             present = np.arange(DONORS) < part.stop - part.start
             path.partners[0] = np.packbits(present, bitorder="little").view("<u8")[:, None]
             cases = np.append(np.resize(donors[part], DONORS), rows[block])
-            values = trees.values.take(cases, axis=1)
+            values = np.ascontiguousarray(trees.values[:, cases])
             for some in slices(len(trees.roots), trees_per_call):
                 stop_if_cancelled()
                 _add_trees(
@@ -330,9 +330,9 @@ def _shares(path: Path, level: int, row: int, weights: Array, shares: Array) -> 
             while donors:
                 donor = U(WORD_BITS * word) + lowest_bit(donors)
                 donors &= donors - ONE
-                add_to_lanes(shares, start, failed[run, donor], gains[n_failed[donor]])
+                add_to_lanes(shares, start, WIDE, failed[run, donor], gains[n_failed[donor]])
                 loss += losses[n_failed[donor] + ONE]
-        add_to_lanes(shares, start, failed[run, case], -loss)
+        add_to_lanes(shares, start, WIDE, failed[run, case], -loss)
 
 
 @compiled(_nrt=False)

@@ -1,18 +1,17 @@
-"""The reader for XGBoost, from its binary JSON format."""
+"""The reader for XGBoost, which saves a model as Universal Binary JSON."""
 
 import json
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, pairwise
+from struct import Struct
 from typing import Any
 
 import numpy as np
 from scipy.special import logit
 
 from permimp._algorithms import links
-from permimp._algorithms.trees.binary import load_ubjson
-from permimp._algorithms.trees.categories import listed_categories
-from permimp._algorithms.trees.format import Ensemble
+from permimp._algorithms.trees.format import Ensemble, listed_categories
 from permimp._algorithms.trees.inputs import category_columns, check_known, numbered, tree_values
 from permimp._data import Table
 from permimp._models.wrappers import prediction_kind
@@ -40,6 +39,18 @@ _TREE = (
     "sum_hessian tree_param"
 )
 _SPLIT_TYPES = (0, 1)  # by a threshold, and by categories
+
+# In Universal Binary JSON, each value starts with one letter that marks its type.
+_CODES = {"i": ">b", "U": ">B", "I": ">h", "l": ">i", "L": ">q", "d": ">f", "D": ">d"}
+_NUMBERS = {ord(marker): Struct(code) for marker, code in _CODES.items()}
+_DTYPES = {ord(marker): np.dtype(code) for marker, code in _CODES.items()}
+_CONSTANTS = {ord("T"): True, ord("F"): False, ord("Z"): None}
+_OBJECT = ord("{")
+_END_OBJECT = ord("}")
+_ARRAY = ord("[")
+_STRING = ord("S")
+_TYPED = ord("$")
+_COUNTED = ord("#")
 
 
 def read(model: Any, table: Table) -> Ensemble:
@@ -214,6 +225,47 @@ def _output_links(model: Any, objective: str, n_sums: int, version: list[int]) -
     if objective == "reg:quantileerror" and version >= _SORTS_QUANTILES:
         return links.for_regression(np.sort)  # so that a row's quantiles cannot cross
     return links.for_regression()
+
+
+def load_ubjson(data: bytes) -> Any:
+    """Parse Universal Binary JSON whose arrays have counts. Typed arrays become NumPy arrays."""
+    return _value(data, 0)[0]
+
+
+def _number(data: bytes, at: int) -> tuple[Any, int]:
+    """Return the number at a position, and the position after it."""
+    form = _NUMBERS[data[at]]
+    return form.unpack_from(data, at + 1)[0], at + 1 + form.size
+
+
+def _value(data: bytes, at: int) -> tuple[Any, int]:
+    """Return the value at a position, and the position after it."""
+    marker = data[at]
+    at += 1
+    if marker == _ARRAY and data[at] == _TYPED:  # then come the type, "#" and the count
+        dtype = _DTYPES[data[at + 1]]
+        size, at = _number(data, at + 3)
+        return np.frombuffer(data, dtype, size, at), at + size * dtype.itemsize
+    if marker == _ARRAY and data[at] == _COUNTED:
+        size, at = _number(data, at + 1)
+        items = []
+        for _ in range(size):
+            item, at = _value(data, at)
+            items.append(item)
+        return items, at
+    if marker == _OBJECT:
+        fields = {}
+        while data[at] != _END_OBJECT:
+            size, start = _number(data, at)
+            name = data[start : start + size].decode()
+            fields[name], at = _value(data, start + size)
+        return fields, at + 1
+    if marker == _STRING:
+        size, at = _number(data, at)
+        return data[at : at + size].decode(), at + size
+    if marker in _CONSTANTS:
+        return _CONSTANTS[marker], at
+    return _number(data, at - 1)
 
 
 READERS = {

@@ -17,10 +17,16 @@ import numpy as np
 
 from permimp._algorithms.base import Block, Hints, OutputRequest
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
+from permimp._algorithms.trees.algorithm import (
+    FEWEST_ROWS,
+    check_job_size,
+    disjoint_layers,
+    owners,
+    walker_for,
+)
 from permimp._algorithms.trees.catboost.reader import SavedModel, read_trees
 from permimp._algorithms.trees.catboost.statistics import Features
 from permimp._algorithms.trees.format import link, pack_values
-from permimp._algorithms.trees.walkers import FEWEST_ROWS, check_job_size, disjoint_layers, owners
 from permimp._data import Table, combine_codes, factorize
 from permimp._utils.arrays import LANES, Array, slices
 from permimp._utils.memory import Share, items_per_chunk
@@ -60,12 +66,9 @@ class CategoryTrees(RawScoreAlgorithm):
         self._trees = pack_values(link(ensemble), ensemble.values)
 
         from permimp._algorithms.trees.catboost.lookup import make_lookup
-        from permimp._algorithms.trees.catboost.symmetric import SymmetricWalker
-        from permimp._algorithms.trees.compiled import Walker
 
         self._lookup = make_lookup(self._features.combinations)
-        # The walker for small trees makes a plan for each set of groups, which would not pay here.
-        self._walker = SymmetricWalker(self._trees) if ensemble.symmetric else Walker(self._trees)
+        self._walker = walker_for(self._trees)
         self._adopt(
             ensemble.output_links, self._own_sums(), self._trees.boundary_tolerance, odd_rows=[]
         )
@@ -133,9 +136,7 @@ class CategoryTrees(RawScoreAlgorithm):
         raw = np.empty((n_rows, len(self._trees.base)))
         for span in slices(n_rows, self._rows_at_once(n_repeats=0)):
             values = self._own_values(self._inputs[:, span].copy())[:, 0]
-            sums = np.repeat(self._trees.base[:, None], values.shape[1], axis=1)
-            self._walker.add_own_leaves(values, sums, slice(0, values.shape[1]))
-            raw[span] = sums.T
+            raw[span] = self._walker.own_sums(values).T
         return raw
 
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:

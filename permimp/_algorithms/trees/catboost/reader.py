@@ -1,4 +1,4 @@
-"""The reader for CatBoost, from its binary format. Early stopping has already cut the model.
+"""The reader for CatBoost, from its FlatBuffers. Early stopping has already cut the model.
 
 A model lists all the tests that its trees make: first the borders of each numeric feature, then
 the levels of each one-hot feature, then the borders of each category statistic. A split in a tree
@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from permimp._algorithms import links
-from permimp._algorithms.trees.binary import WORD, FlatTable
 from permimp._algorithms.trees.format import Ensemble
 from permimp._algorithms.trees.inputs import check_known, tree_values
 from permimp._data import Table
 from permimp._models.wrappers import prediction_kind
 from permimp._utils.arrays import Array
 from permimp._utils.errors import Declined
+
+WORD = 4  # the bytes of a pointer or a length in a FlatBuffer
 
 # A saved model has this mark, the size of its core, the core, and then its other parts.
 _MARK = b"CBM1"
@@ -56,6 +57,70 @@ _NAN_AS_IS, _NAN_IS_LOW, _NAN_IS_HIGH = range(3)  # as it is, NaN is above no bo
 
 _TWO_CLASS_LOSSES = ("Logloss", "CrossEntropy")
 _MULTICLASS_LOSSES = ("MultiClass", "MultiClassOneVsAll")
+
+
+class FlatTable:
+    """A table in a FlatBuffer, which is a record whose fields may be left out.
+
+    The data hold no names, so ``fields`` must name all the fields in the order of the schema. A
+    table that has more of them was written by a newer library, and is declined.
+    """
+
+    def __init__(self, data: bytes, pointer: int, fields: tuple[str, ...]) -> None:
+        self._data = data
+        start = self._follow(pointer)
+        # The layout is a list of 16-bit numbers: two sizes, and then the offset of each field.
+        layout = start - unpack_from("<i", data, start)[0]
+        (n_bytes,) = unpack_from("<H", data, layout)
+        offsets = unpack_from(f"<{n_bytes // 2}H", data, layout)[2:]
+        if any(offsets[len(fields) :]):
+            raise Declined("the saved model has a field that it does not know")
+        self._positions = {
+            name: start + offset for name, offset in zip(fields, offsets, strict=False) if offset
+        }
+
+    def _follow(self, pointer: int) -> int:
+        return pointer + unpack_from("<I", self._data, pointer)[0]
+
+    def _vector(self, field: str) -> tuple[int, int]:
+        """Return the number of items in a field, and the position of the first."""
+        if field not in self._positions:
+            return 0, 0
+        start = self._follow(self._positions[field])
+        return unpack_from("<I", self._data, start)[0], start + WORD
+
+    def size(self, field: str) -> int:
+        return self._vector(field)[0]
+
+    def number(self, field: str, code: str, default: float = 0) -> Any:
+        """Read a number by its ``struct`` code. One that equals its default is left out."""
+        if field not in self._positions:
+            return default
+        return unpack_from(code, self._data, self._positions[field])[0]
+
+    def array(self, field: str, dtype: Any) -> Array:
+        return np.frombuffer(self._data, dtype, *self._vector(field))
+
+    def text(self, field: str) -> str:
+        size, start = self._vector(field)
+        return self._data[start : start + size].decode()
+
+    def texts(self, field: str) -> list[str]:
+        found = []
+        for start in map(self._follow, self._pointers(field)):
+            (size,) = unpack_from("<I", self._data, start)
+            found.append(self._data[start + WORD : start + WORD + size].decode())
+        return found
+
+    def table(self, field: str, fields: tuple[str, ...]) -> "FlatTable":
+        return FlatTable(self._data, self._positions[field], fields)
+
+    def tables(self, field: str, fields: tuple[str, ...]) -> list["FlatTable"]:
+        return [FlatTable(self._data, pointer, fields) for pointer in self._pointers(field)]
+
+    def _pointers(self, field: str) -> range:
+        size, start = self._vector(field)
+        return range(start, start + WORD * size, WORD)
 
 
 class SavedModel:

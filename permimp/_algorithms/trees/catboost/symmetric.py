@@ -61,8 +61,8 @@ class SymmetricWalker(Walker):
         self._tests = _read_tests(trees)
         self._tested_columns = np.unique(self._tests.column)
 
-    def add_own_leaves(self, values: Array, sums: Array, span: slice) -> None:
-        add_own_leaves(values, self._tests, sums, span.start, span.stop)
+    def _add_own_leaves(self, values: Array, sums: Array) -> None:
+        add_own_leaves(values, self._tests, sums)
 
     def sweep(self, owner: Array, rows: Array, donors: Array, raw: Array, sums: Array) -> None:
         n_sums, n_groups, n_repeats, _ = sums.shape
@@ -141,11 +141,11 @@ def _find_leaves(values: Array, start: int, tests: Tests, tree: int, leaf: Array
 
 
 @compiled()
-def add_own_leaves(values: Array, tests: Tests, sums: Array, first: int, stop: int) -> None:
-    """Add the leaves of the rows from ``first`` to ``stop`` to ``sums``, which is sums × rows."""
+def add_own_leaves(values: Array, tests: Tests, sums: Array) -> None:
+    n_rows = sums.shape[1]
     leaf = np.empty(BLOCK, np.uint32)
-    for start in range(first, stop, BLOCK):
-        size = min(BLOCK, stop - start)
+    for start in range(0, n_rows, BLOCK):
+        size = min(BLOCK, n_rows - start)
         for tree in range(len(tests.first_leaf)):
             _find_leaves(values, start, tests, tree, leaf[:size])
             for s in range(len(sums)):
