@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from permimp._algorithms.base import Additive, Block
-from permimp._inference.standard_errors import SamplingVariance, without_double_noise
+from permimp._inference.standard_errors import SamplingVariance, with_bias, without_double_noise
 from permimp._scoring.metrics.metric import Metric, Statistic
 from permimp._scoring.tallies.base import Scope, Summary, Tally
 from permimp._utils.arrays import LINE, Array, aligned_zeros, slices
@@ -302,7 +302,10 @@ class RowSums:
         n_pairs = influence.shape[1] * self._n_repeats
         if draws.units(self._scope.groups[0]) is not None:
             units = map(draws.units, self._scope.groups)
-            by_unit = SamplingVariance.of_units(terms, units, n_pairs, draws.shared, evidence)
+            mismatches = draws.mismatches(self._scope.groups)
+            shared = draws.shared and mismatches is None
+            by_unit = SamplingVariance.of_units(terms, units, n_pairs, shared, evidence)
+            by_unit = with_bias(by_unit, terms, n_pairs, means, mismatches)
             if evidence.labels is None:
                 return by_unit
             return SamplingVariance.of(terms, n_pairs, evidence).or_larger(by_unit)
