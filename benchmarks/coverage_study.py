@@ -3,13 +3,13 @@
 python benchmarks/coverage_study.py [table ...] [--trials N] [--jobs N] [--seed N]
 
 The model is fixed, and it uses two columns. y follows the first, so its importance is positive.
-y owes nothing to the second, so the importance of that one is exactly 0.
+y owes nothing to the second, so the importance of that one is exactly 0. coverage.md has the
+method and the results.
 """
 
 import argparse
 import warnings
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 from common import print_header, print_row
@@ -22,6 +22,8 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import GroupKFold, KFold
 
 from permimp import permutation_importance, samplers
+from permimp._data import Dataset
+from permimp._refitting.folds import default_folds
 
 MSE = "neg_mean_squared_error"
 RMSE = "neg_root_mean_squared_error"
@@ -29,18 +31,27 @@ MEDIAN = "neg_median_absolute_error"
 FIRST_SEED = 500_000  # no constant was tuned on the trials from here on
 TRUTH_SEED = 10**6
 N_CHUNKS = 8
+WARM_UP = 200  # rows, until a series has its full variance
+SHARED_ROWS_FACTOR = 1.35  # on the variance of folds, as in permimp
+SHARE_FOR_SLOW = 0.4  # of the trials, for settings in which each takes many measurements
 METRICS = {MSE: "Squared error", "r2": "R²", RMSE: "RMSE", "accuracy": "Accuracy"}
 METRICS |= {"neg_log_loss": "Log loss", "roc_auc": "ROC AUC"}
 METRICS |= {"average_precision": "Average precision", "f1": "F1", "precision": "Precision"}
 METRICS |= {"recall": "Recall", "matthews_corrcoef": "MCC"}
 OF_THREE_CLASSES = {name: f"{name}_macro" for name in ("f1", "precision", "recall")}
 OF_THREE_CLASSES["roc_auc"] = "roc_auc_ovr"
-DEPENDENCE = {  # of the second column on the third and the fourth
+DEPENDENCE = {  # of the second column on the later ones
     "linear": lambda X: X[:, 2],
     "quadratic": lambda X: (X[:, 2] ** 2 - 1) / 1.41,
     "product": lambda X: X[:, 2] * X[:, 3],
     "triple": lambda X: X[:, 2] * X[:, 3] * X[:, 4],
+    "signs": lambda X: np.sign(X[:, 2:]).prod(axis=1),
 }
+
+
+def in_each_fold(model, splits):
+    train, test = zip(*splits, strict=True)
+    return {"estimator": [model] * len(test), "indices": {"train": train, "test": test}}
 
 
 @dataclass(frozen=True)
@@ -54,8 +65,12 @@ class Setting:
     n_classes: int = 2
 
     @property
+    def is_slow(self):
+        return self.scoring == MEDIAN
+
+    @property
     def classifies(self):
-        return self.scoring not in (MSE, RMSE, "r2")
+        return self.scoring not in (MSE, RMSE, MEDIAN, "r2")
 
     def draw(self, rng, n):
         X = rng.randn(n, 3)
@@ -93,6 +108,7 @@ class Setting:
         sampler = {
             "Within": samplers.Within(np.arange(len(X)) // 10),
             "Blocks": samplers.Blocks(20),
+            "short Blocks": samplers.Blocks(4),
             "Conditional": samplers.Conditional(),
         }.get(self.sampler)
         return permutation_importance(
@@ -104,14 +120,15 @@ class Setting:
             feature_groups=[0] if n_rows else [0, 1],
             sampler=sampler,
             n_repeats=3 if n_rows else self.n_repeats,
-            intervals=False if n_rows else "auto",
+            intervals=not n_rows,
+            algorithm="brute",  # the quickest to set up
             random_state=seed,
         )
 
     def truth(self):
         """The first column is independent of the rest, so all the samplers aim at one value."""
         plain = Setting(self.scoring, data=self.data, n_classes=self.n_classes)
-        return plain.measure(TRUTH_SEED, n_rows=400_000).importances_mean[0]
+        return plain.measure(TRUTH_SEED, n_rows=200_000).importances_mean[0]
 
     def trial(self, seed, truth):
         result = self.measure(seed)
@@ -120,11 +137,25 @@ class Setting:
 
 
 @dataclass(frozen=True)
+class Dependent(Setting):
+    """Under ``Conditional``. A trial also tells whether the useless column's p-value is NaN."""
+
+    sampler: str = "Conditional"
+
+    def trial(self, seed, truth):
+        result = self.measure(seed)
+        low, high = result.confidence_interval()[0]
+        p_value = result.p_values()[1]
+        return low <= truth <= high, p_value <= 0.05, np.isnan(p_value)
+
+
+@dataclass(frozen=True)
 class Folds:
     """The target is the mean importance of the fitted models, on fresh rows."""
 
     learner: object
     n_folds: int = 5
+    is_slow = True
 
     def truth(self):
         return None
@@ -136,7 +167,8 @@ class Folds:
         train, test = zip(*KFold(self.n_folds).split(X), strict=True)
         models = [clone(self.learner).fit(X[rows], y[rows]) for rows in train]
         fitted = {"estimator": models, "indices": {"train": train, "test": test}}
-        result = permutation_importance(fitted, X, y, scoring=MSE, random_state=seed)
+        options = {"scoring": MSE, "feature_groups": [0, 1], "random_state": seed}
+        result = permutation_importance(fitted, X, y, **options)
         shuffled = np.c_[rng.permutation(X_new[:, 0]), X_new[:, 1:]]
         truth = np.mean(
             [(m.predict(shuffled) - y_new) ** 2 - (m.predict(X_new) - y_new) ** 2 for m in models]
@@ -187,6 +219,10 @@ class Panel:
     sampler: object = None
     cv: object = None  # every fold gets the same fixed model
 
+    @property
+    def is_slow(self):
+        return self.cv is not None
+
     def draw(self, rng):
         sizes = self.size or np.ceil(10 * rng.lognormal(size=self.n_labels)).astype(int)
         labels = np.repeat(np.arange(self.n_labels), sizes)
@@ -208,8 +244,7 @@ class Panel:
         X, y, labels = self.draw(np.random.RandomState(seed))
         model = self.predict
         if self.cv is not None:
-            train, test = zip(*self.cv.split(X, y, labels), strict=True)
-            model = {"estimator": [model] * len(test), "indices": {"train": train, "test": test}}
+            model = in_each_fold(model, self.cv.split(X, y, labels))
         return permutation_importance(
             model,
             X,
@@ -304,39 +339,56 @@ class Survival:
 
 
 @dataclass(frozen=True)
-class OrderedRows:
-    """How often the note on ordered rows appears. The model uses every column."""
+class Series:
+    """Every column and the noise have one autocorrelation. y also follows a weak third column.
 
-    data: str = "normal"
-    n_columns: int = 3
-    n_folds: int = 0
+    A trial adds whether that one is found, and whether it would be if each row counted in full.
+    """
 
-    def predict(self, X):
-        return X @ (1 / np.arange(1, self.n_columns + 1))
+    correlation: float = 0.0
+    n_rows: int = 400
+    folds: str | None = None
+    max_samples: float = 1.0
+    sorted_by: str | None = None
+
+    @property
+    def is_slow(self):
+        return self.folds is not None
+
+    @staticmethod
+    def predict(X):
+        return X @ [1, 0.3, 0.15]
 
     def truth(self):
-        return None
+        return 2.0
 
-    def trial(self, seed, _):
+    def trial(self, seed, truth):
         rng = np.random.RandomState(seed)
-        values = rng.randn(400, self.n_columns + 1)
-        if self.data == "lognormal":
-            values = np.exp(values)
-        elif self.data == "series":
-            values = lfilter([0.6], [1, -0.8], values, axis=0)
-        elif self.data == "walk":
-            values = values.cumsum(axis=0)
-        X = values[:, 1:]
-        y = X[:, 0] + values[:, 0]
-        model = self.predict
-        if self.n_folds:
-            cv = KFold(self.n_folds, shuffle=True, random_state=seed)
-            train, test = zip(*cv.split(X), strict=True)
-            model = {"estimator": [model] * len(test), "indices": {"train": train, "test": test}}
-        result = permutation_importance(
-            model, X, y, scoring=MSE, algorithm="brute", random_state=seed
+        scale = np.sqrt(1 - self.correlation**2)
+        values = lfilter(
+            [scale], [1, -self.correlation], rng.randn(WARM_UP + self.n_rows, 4), axis=0
         )
-        return (any("Neighbouring rows" in note for note in result.notes),)
+        X = values[WARM_UP:, :3]
+        y = X @ [1, 0, 0.15] + values[WARM_UP:, 3]
+        if self.sorted_by:
+            order = np.argsort(y if self.sorted_by == "y" else X[:, 0])
+            X, y = X[order], y[order]
+
+        model = self.predict
+        if self.folds == "default":
+            model = in_each_fold(model, default_folds(None, Dataset.check(X, y), rng=rng))
+        elif self.folds:
+            shuffled = {"shuffle": True, "random_state": seed} if self.folds == "shuffled" else {}
+            model = in_each_fold(model, KFold(5, **shuffled).split(X))
+        options = {"max_samples": self.max_samples, "algorithm": "brute", "random_state": seed}
+        result = permutation_importance(model, X, y, scoring=MSE, **options)
+
+        parts = result.folds or [result]
+        plain = np.mean([part._errors.plain_variance[2] for part in parts]) / len(parts)
+        plain *= SHARED_ROWS_FACTOR if result.folds else 1
+        low, high = result.confidence_interval()[0]
+        is_found_plainly = result.importances_mean[2] > 1.649 * np.sqrt(plain)
+        return low <= truth <= high, *(result.p_values()[1:] <= 0.05), is_found_plainly
 
 
 def rates(setting, n_trials, n_jobs=1, first_seed=0):
@@ -373,30 +425,37 @@ def cases_table():
         "Heavy tails (lognormal)": [Setting(data="lognormal")],
         "The same, 100 rows": [Setting(data="lognormal", n_rows=100)],
         "ROC AUC, 40 positive rows": [Setting("roc_auc", data="rare")],
+        "The same, 15 positive rows": [Setting("roc_auc", data="rare", n_rows=150)],
         "F1, 40 positive rows": [Setting("f1", data="rare")],
         "Balanced accuracy, 40 positive rows": [Setting("balanced_accuracy", data="rare")],
         "40 shops with their own slopes, `Shuffle`": [Setting(data="shops")],
         "The same, `Within`": [Setting(data="shops", sampler="Within")],
-        "Time series (autocorrelation 0.8), `Shuffle`": [Setting(data="series")],
-        "The same, `Blocks(20)`": [Setting(data="series", sampler="Blocks")],
-        "The same, RMSE": [Setting(RMSE, data="series", sampler="Blocks")],
+        "Autocorrelation 0.8, `Blocks(20)`": [Setting(data="series", sampler="Blocks")],
+        "The same, `Blocks(4)`": [Setting(data="series", sampler="short Blocks")],
+        "Autocorrelation 0.8, median error": [Setting(MEDIAN, data="series")],
+        "The same, ROC AUC": [Setting("roc_auc", data="series")],
         "`difference`": [Difference()],
         "`difference`, ROC AUC": [Difference("roc_auc")],
     }
 
 
 def conditional_table():
-    rows = {kind.title(): [Setting(data=kind, sampler="Conditional")] for kind in DEPENDENCE}
+    rows = {kind.title(): [Dependent(data=kind)] for kind in DEPENDENCE}
     return ["Dependence", "Rates"], rows
 
 
-def folds_table(title, learner):
-    rows = {title: [Folds(learner, k) for k in (2, 5, 10)]}
-    return ["Learner", "2 folds", "5 folds", "10 folds"], rows
+def folds_table():
+    forest = RandomForestRegressor(10, min_samples_leaf=5, random_state=0)
+    return ["Learner", "Rates"], {
+        "Ridge, 2 folds": [Folds(Ridge(), 2)],
+        "Ridge, 5 folds": [Folds(Ridge())],
+        "Forest, 5 folds": [Folds(forest)],
+    }
 
 
 def labels_table():
-    shapes = {"200 × 5": (200, 5), "40 × 25": (40, 25), "60 of lognormal sizes": (60, None)}
+    shapes = {f"{count} × 25": (count, 25) for count in (5, 10, 19, 40)}
+    shapes |= {"200 × 5": (200, 5), "60 of lognormal sizes": (60, None)}
     rows = {title: [Panel(*shape, groups=False), Panel(*shape)] for title, shape in shapes.items()}
     return ["Labels × rows", "Without `groups`", "With `groups`"], rows
 
@@ -409,6 +468,7 @@ def label_cases_table():
         "`max_samples=0.3`": [Panel(max_samples=0.3)],
         "`difference`": [PanelDifference()],
         "`GroupKFold(5)`": [Panel(cv=GroupKFold(5))],
+        "The same, 10 × 25": [Panel(10, cv=GroupKFold(5))],
         "Shuffled `KFold(5)`": [Panel(cv=KFold(5, shuffle=True, random_state=0))],
     }
 
@@ -428,22 +488,24 @@ def survival_table():
 
 
 def order_table():
-    return ["Rows", "Calls with the note"], {
-        "Independent, 3 columns": [OrderedRows()],
-        "Independent, 30 lognormal columns": [OrderedRows("lognormal", 30)],
-        "Independent, 3 columns, 3 shuffled folds": [OrderedRows(n_folds=3)],
-        "Autocorrelation 0.8": [OrderedRows("series")],
-        "Random walks, 3 shuffled folds": [OrderedRows("walk", n_folds=3)],
+    return ["Rows", "Rates"], {
+        "Independent": [Series()],
+        "Independent, sorted by y": [Series(sorted_by="y")],
+        "Independent, sorted by the first column": [Series(sorted_by="x")],
+        **{f"Autocorrelation {value}": [Series(value)] for value in (0.5, 0.8, 0.95)},
+        "0.8, a random quarter of 2,000 rows": [Series(0.8, 2000, max_samples=0.25)],
+        "Independent, default folds": [Series(folds="default")],
+        "0.8, default folds": [Series(0.8, folds="default")],
+        "0.8, `KFold(5)`": [Series(0.8, folds="plain")],
+        "0.8, shuffled `KFold(5)`": [Series(0.8, folds="shuffled")],
     }
 
 
-FOREST = RandomForestRegressor(10, min_samples_leaf=5, random_state=0)
 TABLES = {
     "metrics": metrics_table,
     "cases": cases_table,
     "conditional": conditional_table,
-    "ridge-folds": partial(folds_table, "Ridge", Ridge()),
-    "forest-folds": partial(folds_table, "Forest", FOREST),
+    "folds": folds_table,
     "labels": labels_table,
     "label-cases": label_cases_table,
     "ranking": ranking_table,
@@ -455,14 +517,15 @@ TABLES = {
 def cell(setting, arguments):
     if setting is None:
         return ""
-    found = rates(setting, arguments.trials, arguments.jobs, arguments.seed)
+    share = SHARE_FOR_SLOW if getattr(setting, "is_slow", False) else 1
+    found = rates(setting, round(share * arguments.trials), arguments.jobs, arguments.seed)
     return " / ".join(f"{100 * rate:.1f}" for rate in found)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; by default all")
-    parser.add_argument("--trials", type=int, default=2000)
+    parser.add_argument("--trials", type=int, default=1000)
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--seed", type=int, default=FIRST_SEED, help="of the first trial")
     arguments = parser.parse_args()

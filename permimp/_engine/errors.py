@@ -8,12 +8,14 @@ import numpy as np
 from permimp._data import as_array, factorize
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.measurement import Measurement
+from permimp._inference.row_order import runs_of_alike_targets
 from permimp._inference.standard_errors import (
     Evidence,
     SamplingVariance,
     part_variance,
     why_labels_are_too_few,
     with_outside_donors,
+    with_rare_classes,
 )
 from permimp._models.training_rows import was_fitted_on
 from permimp._models.wrappers import outermost_search
@@ -24,6 +26,7 @@ from permimp._utils.arrays import Array
 from permimp.samplers._draws import BlockDraws, Draws, TooFewRows
 
 _MOST_PARTS = 10
+_RUNS_PER_PART = 2  # if neighbouring rows are alike, and so must stay together
 LEAST_ROWS = 5  # for a standard error, and in each part
 _SUM_TOLERANCE = 1e-6
 _TRAINING_ROWS = (
@@ -52,6 +55,8 @@ def describe_errors(
             widened = with_outside_donors(
                 widened, means, sampling.independent_units(widened), share
             )
+        sizes = metric.class_sizes if metric.n_events is None else [metric.n_events, draws.n_rows]
+        widened = with_rare_classes(widened, np.array(sizes))
         errors = Errors.of(sampling, takes_mirror=True, widened=widened)
         reason = why_labels_are_too_few(inputs.data.labels)
         return errors.withheld(reason) if reason else errors
@@ -131,8 +136,10 @@ class DisjointPartErrors:
         """Return each row's part. Units stay whole, and each part gets its share of each class."""
         data = self._measurement.inputs.data
         n_rows = data.table.n_rows
-        units = np.arange(n_rows) if units is None else units
         labels = Evidence.of(data).labels
+        if labels is None and units is None:
+            labels = runs_of_alike_targets(data, _RUNS_PER_PART * _MOST_PARTS)
+        units = np.arange(n_rows) if units is None else units
         if labels is not None and len(np.unique(labels)) <= units.max() + 1:
             units = factorize(labels)
         else:

@@ -157,6 +157,16 @@ def depends_on_order(
     return found
 
 
+def runs_of_alike_targets(data: Dataset, count: int) -> Array | None:
+    """If neighbouring targets are alike, cut the rows into runs, and return each row's."""
+    order = _restoring_order(data)
+    near, _, error = _correlations(_target(data, order))
+    if near <= _SCORE_OF_Y * error:
+        return None
+    ranks = np.arange(len(data.positions)) if order is None else np.argsort(order)
+    return ranks * min(count, len(ranks)) // len(ranks)
+
+
 def is_sorted_by_target(data: Dataset) -> bool:
     return _sorted_runs(_target(data, _restoring_order(data))) is not None
 

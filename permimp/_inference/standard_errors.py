@@ -249,6 +249,15 @@ def without_double_noise(sampling: SamplingVariance, noise: Array) -> SamplingVa
     return replace(sampling, variance=np.maximum(sampling.variance - noise, noise), noise=noise)
 
 
+def with_rare_classes(sampling: SamplingVariance, class_sizes: Array) -> SamplingVariance:
+    """If each class counts alike, a rare one leaves few degrees of freedom, as in Welch's test."""
+    sizes = class_sizes[class_sizes > 1].astype(float)
+    if len(sizes) < 2:
+        return sampling
+    dof = np.sum(1 / sizes) ** 2 / np.sum(1 / (sizes**2 * (sizes - 1)))
+    return replace(sampling, dof=np.minimum(sampling.dof, max(dof, LEAST_LABELS - 1)))
+
+
 def with_bias(
     sampling: SamplingVariance, terms: Array, divisor: int, means: Array, mismatches: Array | None
 ) -> SamplingVariance:
