@@ -27,11 +27,6 @@ _SIGNIFICANT = 1.645  # standard errors, at the level 5%
 _AT_ONCE = 2**16  # terms, so that they stay in the cache
 
 
-def has_enough_labels(labels: RowLabels | None) -> bool:
-    """Tell whether ``groups`` was given, with enough labels for a standard error."""
-    return labels is not None and labels.n_labels >= LEAST_LABELS
-
-
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
     """Which of the measured rows belong together, and which were neighbours in the caller's X."""
@@ -250,10 +245,10 @@ def without_double_noise(sampling: SamplingVariance, noise: Array) -> SamplingVa
 
 
 def with_rare_classes(sampling: SamplingVariance, class_sizes: Array) -> SamplingVariance:
-    """If each class counts alike, a rare one leaves few degrees of freedom, as in Welch's test."""
-    sizes = class_sizes[class_sizes > 1].astype(float)
-    if len(sizes) < 2:
+    """If two classes count alike, a rare one leaves few degrees of freedom, as in Welch's test."""
+    if len(class_sizes) != 2 or class_sizes.min() < 2:
         return sampling
+    sizes = class_sizes.astype(float)
     dof = np.sum(1 / sizes) ** 2 / np.sum(1 / (sizes**2 * (sizes - 1)))
     return replace(sampling, dof=np.minimum(sampling.dof, max(dof, LEAST_LABELS - 1)))
 

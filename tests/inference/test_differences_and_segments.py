@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss
-from sklearn.model_selection import cross_validate
+from sklearn.model_selection import KFold, cross_validate
 
 from permimp import (
     PermutationImportance,
@@ -130,7 +130,7 @@ FITTED = cross_validate(Ridge(), X, y, cv=7, return_estimator=True, return_indic
 
 
 def test_the_models_of_cross_validate_are_pooled_as_in_the_wrapper(monkeypatch):
-    expected = PermutationImportance(Ridge(), cv=7, random_state=0).fit(X, y).result_
+    expected = PermutationImportance(Ridge(), cv=KFold(7), random_state=0).fit(X, y).result_
     monkeypatch.setattr(Ridge, "fit", None)
     result = permutation_importance(FITTED, X, y, random_state=0, per_row=True)
     assert_same(result, expected)

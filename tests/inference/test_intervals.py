@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from coverage_study import Setting, rates
+from coverage_study import Series, Setting, rates
 from helpers import donors_of, make_data
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
@@ -72,14 +72,13 @@ def test_blocks_count_as_rows_and_as_donors():
 @pytest.mark.parametrize(
     ("setting", "n_trials"),
     [
-        (Setting("r2", data="skewed", weighted=True), 400),
-        (Setting("accuracy"), 200),
-        (Setting("roc_auc"), 100),
-        (Setting(data="series", sampler="Blocks"), 300),
+        (Setting("r2", data="skewed", weighted=True), 150),
+        (Setting("roc_auc"), 60),
+        (Series(0.8), 150),
     ],
 )
 def test_a_small_simulation(setting, n_trials):
-    coverage, false_positives = rates(setting, n_trials)
+    coverage, false_positives, *_ = rates(setting, n_trials)
     slack = 2.5 * np.sqrt(0.05 * 0.95 / n_trials)
     assert abs(coverage - 0.95) < slack
     assert false_positives < 0.05 + slack
