@@ -61,15 +61,20 @@ def attempt(
     return outcome
 
 
+def checks_in_background(algorithm: Algorithm) -> bool:
+    """Tell whether the model should predict for the checks while the workers do the job."""
+    request = algorithm.request
+    in_parallel = request.n_threads > 1 and algorithm.hints.in_threads
+    return in_parallel and request.table.n_rows >= _WORTH_A_THREAD
+
+
 @contextmanager
 def _checked_outputs(algorithm: Algorithm) -> Iterator[Callable[[], Outputs]]:
     """Yield a function that returns the model's own outputs, which have been compared with ours.
 
     With several workers, the model predicts while the work is being done. Else it goes first.
     """
-    request = algorithm.request
-    in_parallel = request.n_threads > 1 and algorithm.hints.in_threads
-    if in_parallel and request.table.n_rows >= _WORTH_A_THREAD:
+    if checks_in_background(algorithm):
         with in_background(partial(_check_unshuffled_outputs, algorithm)) as own:
             yield own.result
     else:

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from permimp._algorithms import Algorithm, OutputRequest, choose
+from permimp._algorithms.checked import MODEL_LOCK
 from permimp._data import Move, Table
-from permimp._engine.attempt import attempt
+from permimp._data.probe import spaced_rows
+from permimp._engine.attempt import attempt, checks_in_background
 from permimp._engine.inputs import CheckedInputs
 from permimp._engine.loop import run_job
 from permimp._engine.planning import Job, with_listed_draws
@@ -29,10 +31,13 @@ from permimp._utils.arrays import Array, Outputs
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.rounding import RANK_SCORE_SLACK, SCORE_SLACK, SCORES
-from permimp._utils.workers import Workers
+from permimp._utils.workers import Workers, in_background
 from permimp.samplers._draws import Draws, Listed
 
 Outcome = TypeVar("Outcome")
+
+_GUESSING_ROWS = 300  # on fewer, a rank metric asks the model about ties
+_NEARLY_TOP = 0.5  # a group with this share of the largest importance tests a fast path as well
 
 
 @dataclass(frozen=True)
@@ -131,6 +136,7 @@ class _Shuffle(NamedTuple):
 
     move: Move
     drops: list[float]
+    real_scores: list[float] | None = None  # if they are known already
 
 
 class Measurement:
@@ -183,16 +189,40 @@ class Measurement:
             cure="Give n_repeats a count, or lower max_samples.",
         )
         job = with_listed_draws(job)
+        if not self._keeps_shuffle or self.shuffle is not None:
+            return run_job(job, workers)
+        is_plain = metrics is self.metrics and not (job.meets_every_donor or draws.is_all_pairs)
+        if is_plain and job.rows is None and checks_in_background(self.algorithm):
+            return self._run_beside_a_real_shuffle(job, workers)
         summaries = run_job(job, workers)
-        if self._keeps_shuffle and self.shuffle is None:
-            self.shuffle = self._pick_shuffle(job, summaries, metrics is self.metrics)
+        self.shuffle = self._pick_shuffle(job, summaries, is_plain)
         return summaries
 
-    def _pick_shuffle(self, job: Job, summaries: list[Summary], all_metrics: bool) -> _Shuffle:
+    def _run_beside_a_real_shuffle(self, job: Job, workers: Workers) -> list[Summary]:
+        """Start the real shuffle on a guess of the top group, so that no worker waits for it."""
+        guess = _guess_top_group(job)
+        move = Move(job.groups[guess], np.arange(job.n_rows), job.draws.last_repeat(guess))
+
+        def score_for_real() -> list[float]:
+            with MODEL_LOCK:
+                return _score_plainly(self.algorithm, self.inputs, move)
+
+        with in_background(score_for_real) as real:
+            summaries = run_job(job, workers)
+            real_scores = real.result()
+        means = summaries[0].drops.mean(axis=1)
+        if means[guess] >= _NEARLY_TOP * means.max():
+            drops = [summary.drops[guess, -1] for summary in summaries]
+            self.shuffle = _Shuffle(move, drops, real_scores)
+        else:
+            self.shuffle = self._pick_shuffle(job, summaries, is_plain=True)
+        return summaries
+
+    def _pick_shuffle(self, job: Job, summaries: list[Summary], is_plain: bool) -> _Shuffle:
         """Take the last repeat of the most important group, or else one plain shuffle of it."""
         top = int(np.nan_to_num(summaries[0].drops.mean(axis=1), nan=-np.inf).argmax())
         rows = np.arange(self.inputs.data.table.n_rows) if self.rows is None else self.rows
-        if all_metrics and not (job.meets_every_donor or job.draws.is_all_pairs):
+        if is_plain:
             move = Move(job.groups[top], rows, job.draws.last_repeat(top))
             return _Shuffle(move, [summary.drops[top, -1] for summary in summaries])
 
@@ -241,6 +271,20 @@ class Measurement:
         return deliver(results, self.inputs.scoring)
 
 
+def _guess_top_group(job: Job) -> int:
+    """Return the group whose shuffle changes the outputs of a few rows the most."""
+    rows = spaced_rows(job.n_rows, _GUESSING_ROWS)
+    donors = np.random.RandomState(0).permutation(rows)
+    method, before = next(iter(job.algorithm.baseline(rows).items()))
+    changes = np.zeros(len(job.groups))
+    for block in job.algorithm.blocks(job.groups, rows, donors[None, None]):
+        after = block.dense(method, before)
+        own = before[block.rows]
+        sizes = np.abs(after - own) if own.dtype.kind == "f" else after != own
+        changes[block.groups] += sizes.reshape(len(after), -1).sum(axis=1)
+    return int(changes.argmax())
+
+
 def check_baselines(metrics: list[Metric]) -> list[Metric]:
     for metric in metrics:
         check_baseline(metric.name, metric.baseline)
@@ -277,13 +321,12 @@ def _verify(measurement: Measurement, own: Outputs) -> None:
         check_shuffle(measurement, *measurement.shuffle)
 
 
-def check_shuffle(measurement: Measurement, move: Move, drops: list[float]) -> None:
+def check_shuffle(
+    measurement: Measurement, move: Move, drops: list[float], scores: list[float] | None = None
+) -> None:
     """Shuffle and score as scikit-learn does, and compare each metric's drop with ours."""
-    inputs = measurement.inputs
-    # The other scorers have seen every shuffle already.
-    inputs = replace(inputs, scorers=[scorer for scorer in inputs.scorers if scorer.recipe])
     found = [pair for pair in zip(measurement.metrics, drops, strict=True) if not pair[0].opaque]
-    scores = _score_plainly(measurement.algorithm, inputs, move)
+    scores = scores or _score_plainly(measurement.algorithm, measurement.inputs, move)
     for (metric, drop), score in zip(found, scores, strict=True):
         if _differ(measurement.algorithm, metric, metric.baseline - drop, score):
             raise Declined(f"its drop in {metric.name} differs from that of a real shuffle")
@@ -309,6 +352,8 @@ def _real_scorers(inputs: CheckedInputs) -> list[Scorer]:
 
 def _score_plainly(algorithm: Algorithm, inputs: CheckedInputs, move: Move) -> list[float]:
     """Return each scorer's score after the move, or NaN where it refuses the shuffled outputs."""
+    # The other scorers have seen every shuffle already.
+    inputs = replace(inputs, scorers=[scorer for scorer in inputs.scorers if scorer.recipe])
     model = inputs.model
     table = algorithm.request.table
     has_room = len(move.rows) <= items_per_chunk(table.row_bytes, Share.BUFFER)

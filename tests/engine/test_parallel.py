@@ -51,6 +51,26 @@ def test_the_numbers_are_the_same_to_the_last_bit(algorithm, scoring):
         assert_array_equal(*(r.difference("x0", "x1").standard_error for r in (result, serial)))
 
 
+@pytest.mark.parametrize("top", ["guessed", "missed"])
+def test_the_real_shuffle_runs_beside_the_workers(top, monkeypatch):
+    """It is made again if the guess was a group of little importance."""
+    X, y = make_data(n=10_000)
+    model = DecisionTreeRegressor(max_depth=5).fit(X[:500], y[:500])
+    in_main_thread = []
+
+    def wrong_scores(*args):
+        in_main_thread.append(threading.current_thread() is threading.main_thread())
+        return [-99.0]
+
+    monkeypatch.setattr("permimp._utils.workers.cpu_count", lambda: 2)
+    monkeypatch.setattr("permimp._engine.measurement._score_plainly", wrong_scores)
+    if top == "missed":
+        monkeypatch.setattr("permimp._engine.measurement._guess_top_group", lambda _: 3)
+    with pytest.raises(ValueError, match="differs from that of a real shuffle"):
+        permutation_importance(model, X, y, algorithm="trees", n_jobs=2)
+    assert in_main_thread == {"guessed": [False], "missed": [False, True]}[top]
+
+
 def test_folds_and_a_frame_that_joblib_maps():
     pd = pytest.importorskip("pandas")
     X, y = make_data(n=40000)
