@@ -1,8 +1,12 @@
 """How time and memory grow with the job, and shrink with workers.
 
 python benchmarks/scaling.py [workers] [growth] [text]
+
+Two cores may slow each other, through their caches or their host. So two workers are held against
+two separate processes, which each do the whole job at the same time and share nothing.
 """
 
+import multiprocessing
 import sys
 from functools import partial
 
@@ -25,37 +29,57 @@ from threadpoolctl import threadpool_limits
 
 from permimp import permutation_importance
 
+N_RUNS = 2  # of each way to do a job, in turn; the best one counts
+
 
 def jobs_for_workers():
     """Yield a title, a model, X, y and how many of the rows to measure. The others train."""
-    X, y = wide(110_000)
+    X, y = wide(40_000)
     boosting = HistGradientBoostingRegressor(max_iter=200, early_stopping=False)
-    yield "Histogram boosting, 100,000 × 100", boosting, X, y, 100_000
+    yield "Histogram boosting, 30,000 × 100", boosting, X, y, 30_000
     lightgbm = LGBMRegressor(n_estimators=200, n_jobs=1, verbose=-1)
-    yield "LightGBM, 100,000 × 100", lightgbm, X, y, 100_000
+    yield "LightGBM, 30,000 × 100", lightgbm, X, y, 30_000
 
-    X, y = wide(30_000)
+    X, y = wide(20_000)
     forest = RandomForestRegressor(100, max_features="sqrt", random_state=0)
-    yield "Forest, 20,000 × 100", forest, X, y, 20_000
+    yield "Forest, 12,000 × 100", forest, X, y, 12_000
     calibrated = CalibratedClassifierCV(HistGradientBoostingClassifier(), cv=3)
-    yield "Calibrated boosting, 20,000 × 100", calibrated, X, y > 0, 20_000
+    yield "Calibrated boosting, 12,000 × 100", calibrated, X, y > 0, 12_000
 
-    X, y = narrow(16_000)
-    yield "RBF SVC, 8,000 × 10", SVC(), X, y, 8000
-    yield "Nearest neighbours, 8,000 × 10", KNeighborsClassifier(), X, y, 8000
+    X, y = narrow(14_000)
+    yield "RBF SVC, 10,000 × 10", SVC(), X, y, 10_000
+    yield "Nearest neighbours, 10,000 × 10", KNeighborsClassifier(), X, y, 10_000
+
+
+def time_beside_another(run, barrier):
+    """Time a job from the moment at which another process starts it too."""
+    with threadpool_limits(1):
+        run(max_samples=2000)  # loads the compiled code
+        barrier.wait()
+        return timed(run, 1)[1]
 
 
 def workers():
-    print_header("Job", "Algorithm", "One worker", "Two workers", "Gain")
-    for title, model, X, y, n_measured in jobs_for_workers():
-        test, train = np.split(np.random.RandomState(0).permutation(len(X)), [n_measured])
-        model.fit(X[train], y[train])
-        run = partial(permutation_importance, model, X[test], y[test], n_repeats=10)
-        with threadpool_limits(1):
-            name = run(n_jobs=2).algorithm  # starts the workers
-            pairs = [[timed(partial(run, n_jobs=n), 1)[1] for n in (1, 2)] for _ in range(3)]
-        one, two = np.min(pairs, axis=0)
-        print_row(title, name, seconds(one), seconds(two), f"{one / two:.2f}×")
+    print_header(
+        "Job", "Algorithm", "One worker", "Two workers gain", "Two processes gain", "Share"
+    )
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, context.Pool(2) as pool:
+        barrier = manager.Barrier(2)
+        for title, model, X, y, n_measured in jobs_for_workers():
+            test, train = np.split(np.random.RandomState(0).permutation(len(X)), [n_measured])
+            model.fit(X[train], y[train])
+            run = partial(permutation_importance, model, X[test], y[test], n_repeats=10)
+            runs = []
+            with threadpool_limits(1):
+                name = run(n_jobs=2).algorithm  # starts the workers
+                for _ in range(N_RUNS):
+                    one, two = (timed(partial(run, n_jobs=n), 1)[1] for n in (1, 2))
+                    apart = pool.starmap(time_beside_another, [(run, barrier)] * 2)
+                    runs.append([one, two, np.mean(apart) / 2])
+            one, two, apart = np.min(runs, axis=0)
+            gains = f"{one / two:.2f}×", f"{one / apart:.2f}×"
+            print_row(title, name, seconds(one), *gains, f"{apart / two:.0%}")
 
 
 def measure(model, X, y, **options):
@@ -70,7 +94,6 @@ def growth():
         (50000, 100, 10),
         (5000, 1000, 10),
         (5000, 100, 100),
-        (4 * 10**6, 2, 10),
     ]
     for title, model in [
         (
@@ -80,11 +103,12 @@ def growth():
         ("Ridge", Ridge()),
     ]:
         first = None
-        for n_rows, n_columns, n_repeats in sizes:
-            X, y = wide(n_rows + 10000, n_columns)
+        tall = [(4 * 10**6, 2, 10)] if title == "Ridge" else []
+        for n_rows, n_columns, n_repeats in sizes + tall:
+            X, y = wide(n_rows + 5000, n_columns)
             model.fit(X[n_rows:], y[n_rows:])
-            # Load the compiled code.
-            permutation_importance(model, X[:5000], y[:5000], n_repeats=200)
+            if first is None:  # load the compiled code
+                permutation_importance(model, X[:5000], y[:5000], n_repeats=30)
             _, time, peak = measure(model, X[:n_rows], y[:n_rows], n_repeats=n_repeats)
             first = first or time
             bound = 2 * X[:n_rows].nbytes / 2**20 + 256
