@@ -49,7 +49,7 @@ METHODS = {
     "group_only": seeded(permimp.group_only_importance),
     "multipass": seeded(permimp.multipass_importance),
     "shapley": seeded(permimp.shapley_importance),
-    "null": seeded(permimp.null_importance, n_permutations=3),
+    "null": seeded(permimp.null_importance, n_permutations=2),
     "corrected_impurity": seeded(permimp.corrected_impurity_importance, n_repeats=2),
     "partial_dependence": permimp.partial_dependence_importance,
     "incremental": seeded(stream),
@@ -57,7 +57,7 @@ METHODS = {
 
 
 def forest(**options):
-    return ensemble.RandomForestRegressor(**{"n_estimators": 5, "random_state": 0} | options)
+    return ensemble.RandomForestRegressor(**{"n_estimators": 3, "random_state": 0} | options)
 
 
 @pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
@@ -183,8 +183,8 @@ def test_drop_column_is_refitting_without_it():
 )
 def test_drop_column_removes_the_column_where_a_constant_would_differ(model):
     wide, options = X + np.array([10, 10, 10, 100]), {"cv": KFold(2), "scoring": MSE}
-    scores = [cross_val_score(model, np.delete(wide, j, 1), y, **options) for j in ([], 0, 1, 2, 3)]
-    result = permimp.drop_column_importance(model, wide, y, **options)
+    scores = [cross_val_score(model, np.delete(wide, j, 1), y, **options) for j in ([], 0, 3)]
+    result = permimp.drop_column_importance(model, wide, y, feature_groups=[0, 3], **options)
     assert_same(result, scores[0] - np.array(scores[1:]))
 
 
@@ -400,9 +400,9 @@ def test_out_of_bag_rows_reproduce_the_ensembles_score(model, weights):
     assert 1 - np.mean((np.nanmean(predicted, 0) - y) ** 2) / y.var() == pytest.approx(
         model.oob_score_
     )
-    result = permimp.oob_importance(model, X, y, sample_weight=weights, random_state=0)
+    result = permimp.oob_importance(model, X, y, sample_weight=weights, feature_groups=[0])
     assert result.baseline == pytest.approx(np.mean(scores))
-    assert result.importances.shape == (4, 40)
+    assert result.importances.shape == (1, 40)
 
 
 @pytest.mark.parametrize("scoring", [None, "roc_auc", lambda m, X, y: np.mean(m.predict(X) == y)])

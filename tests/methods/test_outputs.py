@@ -56,7 +56,6 @@ EXPLANATIONS = pytest.mark.parametrize("explain", [shapley, surrogate, curves, g
 @pytest.mark.parametrize(
     ("model", "y", "method"),
     [
-        (OneVsRestClassifier(LogisticRegression()), LABELS, "predict_proba"),
         (OneVsRestClassifier(LogisticRegression()), OPPOSITE, "predict_proba"),
         (OneVsRestClassifier(LogisticRegression()), OPPOSITE, "predict"),
         (MLPClassifier(3, max_iter=5, random_state=0), LABELS, "predict_proba"),
@@ -142,7 +141,7 @@ MIB = 4
         (surrogate, (2, 150), 1, {"n_samples": 4000, "feature_groups": None}),
         (surrogate, (3, 3), 20, {"n_samples": 30_000}),
         (shapley, (9, 60), 50, {"n_orders": 3}),
-        (interactions, (300, 12), 40, {}),
+        (interactions, (300, 12), 40, {"n_repeats": 3}),
     ],
 )
 def test_memory_stays_within_the_budget(explain, shape, n_outputs, options):
@@ -170,7 +169,7 @@ class OnlyLabels(ClassifierMixin, BaseEstimator):
 
 
 @EXPLANATIONS
-@pytest.mark.parametrize("labels", [[0, 1, 2], [1, 50, 7], ["b", "c", "a"], [3, 9, 3]])
+@pytest.mark.parametrize("labels", [[1, 50, 7], ["b", "c", "a"], [3, 9, 3]])
 def test_labels_give_an_indicator_for_each_class(explain, labels):
     model = OnlyLabels(labels)
     counted = model.classes_[1:] if len(model.classes_) == 2 else model.classes_

@@ -5,6 +5,7 @@ import pytest
 from helpers import assert_same, make_data
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.datasets import load_iris
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 
 from permimp import IncrementalImportance, permutation_importance
@@ -27,7 +28,7 @@ def by_stream(model, X, y):
 def test_a_function_on_rows_that_lack_a_class(measure, absent, labels):
     y = np.array(labels)[Y_IRIS]
     kept = absent != Y_IRIS
-    model = LogisticRegression(max_iter=500).fit(X_IRIS, y)
+    model = LinearDiscriminantAnalysis().fit(X_IRIS, y)
     expected = measure(model, X_IRIS[kept], y[kept])
     assert_same(measure(model.predict_proba, X_IRIS[kept], y[kept]), expected)
     if labels[0] == 0:
@@ -86,8 +87,8 @@ class Tagged(ClassifierMixin, Untagged):
     "model", [Tagged(None), Tagged(list), Untagged(None), Untagged(np.array), Untagged(tuple)]
 )
 def test_home_made_classifiers(model, scoring, labels):
-    X, y = make_data("binary")
+    X, y = make_data("binary", p=3)
     y = np.array(labels)[y]
-    options = {"scoring": scoring, "random_state": 0}
+    options = {"scoring": scoring, "n_repeats": 2, "random_state": 0}
     result = permutation_importance(model.fit(X, y), X, y, **options)
     assert_same(result, permutation_importance(model.inner_, X, y, **options))

@@ -84,7 +84,7 @@ def compare(model, X, y, **options):
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(("task", "model", "scoring"), VECTORISED + REPLAYED)
 def test_metrics_match_scikit_learn(task, model, scoring, weighted):
-    X, y = make_data(task, n=160)
+    X, y = make_data(task, n=160, p=3)
     weights = np.random.RandomState(0).randint(0, 4, 80) / 2 if weighted else None
     compare(model.fit(X[80:], y[80:]), X[:80], y[:80], scoring=scoring, sample_weight=weights)
 
@@ -132,7 +132,7 @@ def test_common_metrics_are_vectorised(task, model, scoring, monkeypatch):
     ],
 )
 def test_scorers_with_options_and_string_labels(scoring):
-    X, y = make_data("binary")
+    X, y = make_data("binary", p=3)
     y = np.array(["no", "yes"])[y]
     compare(LogisticRegression().fit(X, y), X, y, scoring=scoring)
 
