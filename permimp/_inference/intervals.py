@@ -21,11 +21,11 @@ def interval(means: Array, errors: Array, dof: Array, skew: Array | None, level:
     A sample that lacks the tail's rare rows gives a low value and a small error at once.
     """
     quantile = special.stdtrit(dof, (1 + level) / 2)
-    margins = np.outer(quantile * errors, [-1, 1])
+    reaches = np.outer(quantile * errors, [-1, 1])
     if skew is not None:
         z = np.outer(skew * quantile, [-1, 1]).clip(0)
-        margins *= 1 + z / 2 + _STRETCH * z**2
-    return means[:, None] + margins
+        reaches *= 1 + z / 2 + _STRETCH * z**2
+    return means[:, None] + reaches
 
 
 def t_p_values(means: Array, errors: Array, dof: Array) -> Array:

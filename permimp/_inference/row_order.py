@@ -182,7 +182,7 @@ def _spread(n_rows: int) -> Array:
 
 def _target(data: Dataset, order: Array | None) -> Array:
     """Return one value of y for each row, in the caller's order, or nothing if there is none."""
-    y = np.zeros(0) if isinstance(data.y, Mapping | None) else as_array(data.y)
+    y: Array = np.zeros(0) if isinstance(data.y, Mapping | None) else as_array(data.y)
     if not y.size:
         return np.zeros(0)
     y = y.reshape(len(y), -1)[:, 0]

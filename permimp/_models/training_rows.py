@@ -26,6 +26,7 @@ from permimp._models.wrappers import flatten, kind_of, prediction_kind, unwrap, 
 from permimp._utils.arrays import Array
 from permimp._utils.rounding import STORED_ROWS
 
+_UNROUNDED = STORED_ROWS**2  # the tolerance where no step is in float32
 _MOST_MEMBERS = 4  # of a wrapper, that are asked
 _KEEP_Y = ("Voting", "Stacking", "Threshold")  # these wrappers fit their members on the same y
 
@@ -173,7 +174,7 @@ def _fits_values(leaves: Array, y: Array, values: Array) -> bool | None:
     sizes = np.bincount(leaves, minlength=len(values))
     means = np.bincount(leaves, y, len(values)) / sizes.clip(1)
     squares = np.bincount(leaves, np.square(y - means[leaves]), len(values))
-    tiny = STORED_ROWS**2 * y.var()
+    tiny = _UNROUNDED * y.var()
     within = squares.sum() / max(len(y) - np.count_nonzero(sizes), 1)
     values, means, sizes = (array[sizes > 0] for array in (values, means, sizes))
 
@@ -388,7 +389,7 @@ def _ask_stored_rows(model: Any, rows: _Rows) -> bool | None:
         return None
     keys_of = _key_maker(stored.X)
     keys = keys_of(stored.X)
-    tolerance = STORED_ROWS**2 * keys.std()
+    tolerance = _UNROUNDED * keys.std()
     n_rows = rows.table.n_rows
 
     if n_rows == stored.n_fitted:
@@ -458,7 +459,7 @@ def _has_same_means(scaler: Any, rows: _Rows) -> bool:
     if sparse.issparse(X):
         return False
     X = as_array(X)
-    tolerance = STORED_ROWS**2 * (scaler.scale_ + np.abs(scaler.mean_))
+    tolerance = _UNROUNDED * (scaler.scale_ + np.abs(scaler.mean_))
     if not (np.abs(X.mean(axis=0, dtype=float) - scaler.mean_) <= tolerance).all():
         return False
     # Two tables also have the same means if they repeat a design, are grids, or were standardised.

@@ -17,8 +17,7 @@ from permimp._inference.intervals import (
 )
 from permimp._inference.standard_errors import difference_error
 from permimp._results.clusters import cut_result
-from permimp._results.pickling import from_stored, to_stored
-from permimp._results.records import Errors, Meaning, RowDetails
+from permimp._results.records import Errors, Meaning, RowDetails, from_stored, to_stored
 from permimp._results.views import Displayed
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice, check_share
@@ -46,11 +45,12 @@ class ImportanceResult(Displayed):
     algorithm : str
         What ran, such as ``"trees"`` or ``"pipeline+linear"``.
     notes : list of str
-        Why anything faster was declined, and reasons to read the numbers with care.
+        What was done otherwise than usual, and why. An ordinary call has none.
     folds : list of ImportanceResult
         One result for each fold. Empty without folds.
     standard_error : ndarray of shape (n_groups,) or None
-        The sampling error over rows, which is more than the noise of shuffling.
+        The sampling error over rows, which is more than the noise of shuffling. None where it
+        would be wrong, as on the model's training rows: ``confidence_interval`` then says why.
     row_importances : ndarray of shape (n_rows, n_groups) or None
         With ``per_row=True``, each measured row's rise in loss. Their mean, under the weights of
         the metric, is ``importances_mean``.

@@ -220,7 +220,7 @@ class BlockDraws(Draws):
         self.n_repeats = n_repeats
         self.seed = seed
         self.in_order = np.argsort(times)  # the rows, from the first in time to the last
-        self.times = np.argsort(self.in_order)  # from 0, without gaps
+        self.times = np.argsort(self.in_order)  # numbered 0, 1, 2 and so on
         self.blocks, self.places = np.divmod(self.times, length)
         # For each row, the other blocks that have its place. Without any, the row cannot move.
         self.n_others = np.bincount(self.places)[self.places] - 1
