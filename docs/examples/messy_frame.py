@@ -25,9 +25,7 @@ def make_model():
     return make_pipeline(steps, LogisticRegression())
 
 
-selector = PermutationImportance(
-    make_model(), scoring="neg_log_loss", alpha=0.01, refit=False, random_state=0
-)
+selector = PermutationImportance(make_model(), refit=False, random_state=0)
 pipeline = make_pipeline(selector, make_model()).fit(X, y)
 print(selector.result_)
 print("\nKept:", ", ".join(selector.get_feature_names_out()))

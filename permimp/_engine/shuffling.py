@@ -25,6 +25,7 @@ from permimp.samplers import Shuffle
 from permimp.samplers._draws import Draws, TooFewRows
 
 _LEAST_OF_CLASS = 2  # rows in a sample, for a standard error
+_WELL_CHECKED_ROWS = 2000
 _MOST_PAIRS = 10**9  # of row and donor, over all groups
 
 
@@ -41,13 +42,20 @@ def measure_shuffles(
     if not options.stops_early:
         return _measure_once(inputs, options, seed, series, donors)
 
+    is_batched = False
+
     def measure_round(part: CheckedInputs, plain: ShuffleOptions) -> list[ImportanceResult]:
-        nonlocal series
-        # The algorithm is chosen for the whole job, unless the compiler might outlast the time.
+        nonlocal series, is_batched
+        # A fast algorithm is chosen for the whole job, unless the compiler might outlast the time.
         share = part.data.table.n_rows * len(part.groups) / (n_rows * len(inputs.groups))
-        whole = series if options.max_time else replace(series, length=series.length / share)
+        is_settled = is_batched or options.max_time is not None
+        whole = series if is_settled else replace(series, length=series.length / share)
         results = _measure_once(part, plain, seed, whole, donors)
-        if results[0].algorithm == "batched":  # a slow model pays for one real shuffle only
+
+        # One real shuffle is enough: any one of a slow model, and one on many rows of a fast one.
+        used = results[0].algorithm
+        is_batched = used == "batched"
+        if is_batched or (used != "brute" and part.data.table.n_rows >= _WELL_CHECKED_ROWS):
             series = replace(series, verified=True)
         return results
 

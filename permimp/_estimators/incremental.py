@@ -55,6 +55,19 @@ class IncrementalImportance(BaseEstimator):
     result_ : ImportanceResult
         The current values, as one column. It exists once a row with weight has had a donor.
     n_samples_seen_ : int
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from permimp import IncrementalImportance
+    >>> X = np.random.RandomState(0).randn(2000, 2)
+    >>> stream = IncrementalImportance(
+    ...     lambda X: X[:, 0], scoring="neg_mean_squared_error", random_state=0
+    ... )
+    >>> for batch in np.split(X, 4):
+    ...     stream = stream.partial_fit(batch, batch[:, 0])
+    >>> stream.result_.importances_mean.round().tolist()
+    [2.0, 0.0]
     """
 
     _state: dict[str, Any]  # plain data, for the sake of pickles

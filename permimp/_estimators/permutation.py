@@ -1,8 +1,10 @@
 """The meta-estimator that measures once, and selects by a threshold."""
 
 import copy
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,24 +13,26 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from permimp._data import Dataset, Groups, Table, resolve_groups
+from permimp._data.grouping import find_clusters
 from permimp._data.partitions import Partitions
+from permimp._engine.errors import note_on_training_rows, without_errors
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.partitions import PartitionedRows
 from permimp._engine.reporting import deliver
 from permimp._engine.shuffling import measure_shuffles, with_every_class
 from permimp._estimators.base import BaseSelector, set_apart
-from permimp._estimators.selection import Selection, by_column
+from permimp._estimators.selection import Selection, by_column, find_stand_ins
 from permimp._methods.oob import measure_out_of_bag
 from permimp._models.bagging import check_bagged
 from permimp._models.columns import ColumnsChanged
-from permimp._models.wrappers import is_fitted, is_frozen
+from permimp._models.wrappers import is_fitted, is_frozen, is_search
 from permimp._refitting.fitting import (
     Trainer,
     check_one_metric,
     check_refittable,
     scorers_before_fit,
 )
-from permimp._refitting.folds import make_folds, without_zero_weights
+from permimp._refitting.folds import Folds, make_folds, without_zero_weights
 from permimp._refitting.loop import Runner
 from permimp._refitting.refits import Refits
 from permimp._results.charts.selection import draw_kept
@@ -38,6 +42,8 @@ from permimp._utils.checks import check_choice, is_integer
 from permimp._utils.errors import warn
 from permimp._utils.seeds import as_random_state, draw_seed, side_seed
 from permimp._utils.workers import Workers
+
+_CLUSTER_TIME = 0.2  # the share of max_time for the clusters, if there are any
 
 _NEVER_REFITTED = (
     'With cv="prefit" the model is never fitted again, so it cannot work inside RFE or RFECV, '
@@ -57,21 +63,25 @@ class PermutationImportance(BaseSelector):
     ----------
     estimator : estimator
         The model. It is cloned, unless ``cv="prefit"``.
-    scoring : str, scorer, "auto" or None
-        One metric, by default the model's own ``score``. ``"auto"`` is log loss for a classifier
-        with probabilities, as in the other selectors.
+    scoring : "auto", str, scorer or None, default="auto"
+        One metric. ``"auto"`` is log loss for a classifier, or ROC AUC if it rebalances its classes
+        or has no probabilities. For a search it is the search's metric, and else the model's own
+        ``score``, which None always stands for.
     cv : None, int, splitter, iterable of splits, "prefit" or "oob"
-        With folds (5 by default), a clone is fitted on each training part and measured on its
-        held-out part. A count gives folds that are not shuffled, unlike in the other selectors.
-        ``"prefit"`` measures the given model on the given rows, and so does ``None`` for a
-        ``FrozenEstimator``. ``"oob"`` fits a bagged ensemble once and uses its out-of-bag rows.
+        With folds, a clone is fitted on each training part and measured on its held-out part. A
+        count, 5 by default, keeps each label of ``groups`` whole, or else deals runs of
+        neighbouring rows to the folds. ``"prefit"`` measures the given model on the given rows,
+        and so does ``None`` for a ``FrozenEstimator``. ``"oob"`` fits a bagged ensemble once and
+        uses its out-of-bag rows.
     refit : bool, default=True
         After the folds, fit ``estimator_`` on all rows. If False, this is a plain selector.
-    threshold : float, str or None, default=0.0
-        Keep the groups whose mean importance is above it. Also ``"mean"``, ``"median"``, a
-        multiple such as ``"1.5*mean"``, or None for no limit.
-    max_features : int, optional
-        Keep at most this many groups, best first.
+    threshold : "auto", float, str or None, default="auto"
+        ``"auto"`` keeps the groups that stand out from noise, and the best of each cluster of
+        correlated groups that matters as a whole. A number keeps those whose mean importance is
+        above it. Also ``"mean"``, ``"median"``, a multiple such as ``"1.5*mean"``, or None for no
+        limit.
+    max_features : int or float, optional
+        Keep at most this count or share of the groups, best first.
     min_features : int, default=1
         Keep at least this many groups, whether or not they pass.
     alpha : float, optional
@@ -113,6 +123,7 @@ class PermutationImportance(BaseSelector):
 
     _to_keep_more = "Lower threshold, or raise alpha or min_features."
     _always_kept: Groups | None = None
+    _stand_ins: Collection[str] = ()
     max_time: float | None = None  # for a selector that an older version pickled
 
     def __init__(
@@ -128,8 +139,8 @@ class PermutationImportance(BaseSelector):
         max_time: float | None = None,
         feature_groups: Any = None,
         sampler: Any = None,
-        threshold: float | str | None = 0.0,
-        max_features: int | None = None,
+        threshold: float | str | None = "auto",
+        max_features: float | None = None,
         min_features: int = 1,
         alpha: float | None = None,
         always_keep: Any = None,
@@ -173,6 +184,7 @@ class PermutationImportance(BaseSelector):
             max_features=self.max_features,
             min_features=self.min_features,
             alpha=self.alpha,
+            stand_ins=self._stand_ins,
         )
 
     def fit(
@@ -181,9 +193,10 @@ class PermutationImportance(BaseSelector):
         """Measure the importances and choose the features.
 
         Without metadata routing, ``sample_weight`` goes to the scorer and to each ``fit`` (a
-        Pipeline's last step), ``groups`` to the splitter, and ``params`` to each ``fit``, cut to
+        Pipeline's last step), ``groups`` to the folds, and ``params`` to each ``fit``, cut to
         its rows. With routing, each goes to whichever of the three asks for it. Either way, each
-        label in ``groups`` counts as one unit of evidence, and is one query for a ranker.
+        label in ``groups`` counts as one unit of evidence, and is one query for a ranker. Rows of
+        weight 0 are left out.
         """
         check_choice("refit", self.refit, (True, False))
         check_one_metric(self.scoring)
@@ -207,25 +220,31 @@ class PermutationImportance(BaseSelector):
         always_kept, candidates = set_apart(self.always_keep, all_groups, self.estimator, data)
         self._selection.check(len(candidates))
 
-        if self._mode == "prefit":
-            model = self.estimator
-            inputs = self._prefit_inputs(data, candidates, workers)
-            if partitioned is None:
-                seed = draw_seed(rng)
-                results = measure_shuffles(*with_every_class(inputs, options, seed), seed)
+        clusters = []
+        if self._selection.is_auto:
+            n_labels = None if data.labels is None else data.labels.n_labels
+            found = find_clusters(data.table, candidates, n_labels=n_labels)
+            clusters = [names for names in found if len(names) > 1]
+
+        with Runner.open(workers, shares_workers=True, shown=self._mode == "folds") as run:
+            if self._mode == "prefit":
+                model = self.estimator
+                measure = partial(self._measure_prefit, data, partitioned, rng, workers)
+            elif self._mode == "oob":
+                model = self._fit_bagged(trainer)
+                measure = partial(self._measure_out_of_bag, model, data, rng, workers)
             else:
-                results = partitioned.measure(inputs)
-            check_one_metric(self.scoring, results)
-            result = results[0]
-        elif self._mode == "oob":
-            model, result = self._measure_out_of_bag(trainer, candidates, rng, workers)
-        else:
-            self._warn_if_fitted()
-            folds = make_folds(cv, self.estimator, data, split_params)
-            refits = Refits.of(trainer, self.scoring, options, candidates, always_kept)
-            refits = refits.expecting(len(folds))
-            with Runner.open(workers, shares_workers=True) as run:
-                result = refits.cross_validate(candidates, folds, rng, run)
+                self._warn_if_fitted()
+                folds = make_folds(cv, self.estimator, data, split_params)
+                refits = Refits.of(trainer, self.scoring, options, candidates, all_groups)
+                refits = refits.expecting(len(folds))
+                models = refits.fit_each(folds, run) if clusters else []
+                measure = partial(_measure_in_folds, refits, folds, models, rng, run)
+
+            result = measure(_with_time(options, 1 - _CLUSTER_TIME * bool(clusters)), candidates)
+            measure_clusters = partial(measure, _with_time(options, _CLUSTER_TIME))
+            stand_ins = find_stand_ins(result, candidates, clusters, measure_clusters)
+        if self._mode == "folds":
             model = trainer.fit() if self.refit else None
 
         means, stds = by_column(result, data.table.n_columns)
@@ -237,28 +256,65 @@ class PermutationImportance(BaseSelector):
             estimator_=model,
         )
         self._always_kept = always_kept
+        self._stand_ins = stand_ins
         return self
 
-    def _prefit_inputs(self, data: Dataset, groups: Groups, workers: Workers) -> CheckedInputs:
+    def _measure_prefit(
+        self,
+        data: Dataset,
+        partitioned: PartitionedRows | None,
+        rng: Any,
+        workers: Workers,
+        options: ShuffleOptions,
+        groups: Groups,
+    ) -> ImportanceResult:
         try:
-            return CheckedInputs.of_groups(self.estimator, data, self.scoring, groups, workers)
+            inputs = CheckedInputs.of_groups(self.estimator, data, self.scoring, groups, workers)
         except ColumnsChanged as error:
             raise ValueError(f"{error} {_NEVER_REFITTED}") from None
+        if partitioned is None:
+            seed = draw_seed(rng)
+            results = measure_shuffles(*with_every_class(inputs, options, seed), seed)
+            results = without_errors(results, note_on_training_rows(inputs, options))
+        else:
+            results = partitioned.measure(inputs)
+        check_one_metric(self.scoring, results)
+        return results[0]
+
+    def _fit_bagged(self, trainer: Trainer) -> Any:
+        check_bagged(self.estimator)
+        if trainer.data.labels is not None:
+            raise ValueError(
+                'cv="oob" cannot keep the labels of groups whole: a member is fitted on other rows '
+                "of the same label as its out-of-bag rows, which leaks. Use folds, such as cv=5."
+            )
+        scorers_before_fit(self.estimator, self.scoring, trainer.data)
+        return trainer.fit()
 
     def _measure_out_of_bag(
-        self, trainer: Trainer, groups: Groups, rng: Any, workers: Workers
-    ) -> tuple[Any, ImportanceResult]:
-        """Return the one model that is fitted, and its result."""
-        check_bagged(self.estimator)
-        scorers_before_fit(self.estimator, self.scoring, trainer.data)
-        model = trainer.fit()
-        inputs = CheckedInputs.of_groups(model, trainer.data, self.scoring, groups, workers)
-        results = measure_out_of_bag(inputs, int(self.n_repeats), rng, None, self.algorithm)
+        self,
+        model: Any,
+        data: Dataset,
+        rng: Any,
+        workers: Workers,
+        options: ShuffleOptions,
+        groups: Groups,
+    ) -> ImportanceResult:
+        inputs = CheckedInputs.of_groups(model, data, self.scoring, groups, workers)
+        results = measure_out_of_bag(inputs, options.n_repeats, rng, None, options.algorithm)
         check_one_metric(self.scoring, results)
-        return model, results[0]
+        return results[0]
 
     def _warn_if_fitted(self) -> None:
-        if self.cv is None and is_fitted(self.estimator):
+        if self.cv is not None or not is_fitted(self.estimator):
+            return
+        if is_search(self.estimator):
+            warn(
+                "The search is already fitted, but it will be run again in each of 5 folds. To "
+                "measure its best candidates on its own folds, call search_importance; to keep "
+                "the folds, pass cv=5."
+            )
+        else:
             warn(
                 "The estimator is already fitted, but clones of it will be fitted in 5 folds. "
                 'To measure it as it is, pass cv="prefit"; to keep the folds, pass cv=5.'
@@ -366,3 +422,19 @@ class PermutationImportance(BaseSelector):
 
 
 PermutationImportance.__module__ = "permimp"
+
+
+def _with_time(options: ShuffleOptions, share: float) -> ShuffleOptions:
+    return replace(options, max_time=options.max_time and options.max_time * share)
+
+
+def _measure_in_folds(
+    refits: Refits,
+    folds: Folds,
+    models: list[Any],
+    rng: Any,
+    run: Runner,
+    options: ShuffleOptions,
+    groups: Groups,
+) -> ImportanceResult:
+    return replace(refits, options=options).cross_validate(groups, folds, rng, run, models)

@@ -14,13 +14,13 @@ from permimp._data import RowLabels
 from permimp._engine.measurement import check_baseline
 from permimp._engine.reporting import deliver
 from permimp._estimators.refitting import RefittingSelector, SelectionJob
+from permimp._estimators.selection import ROUNDING, count_of
 from permimp._inference.standard_errors import LEAST_LABELS
 from permimp._refitting.fitting import check_one_metric
 from permimp._refitting.folds import Folds
 from permimp._refitting.held_out import HeldOut, Score
-from permimp._refitting.loop import FoldTask, fit_and_measure
+from permimp._refitting.loop import Fitted, FoldTask, fit_and_measure
 from permimp._refitting.refits import Refits
-from permimp._refitting.subsets import Fitted
 from permimp._results.charts.selection import draw_curve
 from permimp._results.importance import ImportanceResult
 from permimp._utils.arrays import Array
@@ -28,7 +28,7 @@ from permimp._utils.checks import check_count, is_integer
 from permimp._utils.seeds import draw_seed
 from permimp._utils.workers import Workers
 
-_ROUNDING = 1e-9  # so that 0.29 * 100 counts as 29
+_RULES = ("smallest", "best")
 
 
 class RecursiveSelector(RefittingSelector):
@@ -46,9 +46,9 @@ class RecursiveSelector(RefittingSelector):
     ----------
     estimator : estimator
         The model. It is cloned.
-    n_features_to_select : "smallest", "best" or int, default="smallest"
+    n_features_to_select : "smallest", "best", int or float, default="smallest"
         How many groups to keep: the fewest within one standard error of the best score, those
-        with the best score, or a count.
+        with the best score, or a count or share of them.
     min_features : int, default=1
         The fewest groups that it may keep. The elimination goes down to this size for the sake of
         ``order_``, so a higher value also saves fits.
@@ -62,12 +62,11 @@ class RecursiveSelector(RefittingSelector):
         Columns that are kept or dropped together, and counted as one. Those in no group stand
         alone, and groups may not overlap.
     scoring : "auto", str, scorer or None, default="auto"
-        One metric. ``"auto"`` is log loss for a classifier with probabilities, and else the
-        model's own ``score``.
+        One metric, as in ``PermutationImportance``.
     cv : None, int, splitter or iterable of splits
-        A count, 5 by default, gives shuffled folds. To find the size, the training rows of each
-        fold are split again, by the same splitter's last split. With a list of splits, the last
-        fifth of them is set aside, in each class for a classifier.
+        A count, 5 by default, gives the folds of ``PermutationImportance``. To find the size, the
+        training rows of each fold are split again: by the same splitter's last split, or by a
+        default fold where that does not serve.
     refit : bool, default=True
         Fit ``estimator_`` on the kept columns. If False, this is a plain selector.
     n_jobs : int, optional
@@ -111,7 +110,7 @@ class RecursiveSelector(RefittingSelector):
         self,
         estimator: Any,
         *,
-        n_features_to_select: int | str = "smallest",
+        n_features_to_select: float | str = "smallest",
         min_features: int = 1,
         always_keep: Any = None,
         step: float = 0.2,
@@ -148,14 +147,7 @@ class RecursiveSelector(RefittingSelector):
 
     def _check_params(self) -> None:
         super()._check_params()
-        check_count("n_features_to_select", self.n_features_to_select, also=("smallest", "best"))
         check_count("min_features", self.min_features)
-        size = self.n_features_to_select
-        if not isinstance(size, str) and size < self.min_features:
-            raise ValueError(
-                f"n_features_to_select={size} is less than min_features={self.min_features}. "
-                "Change one of them."
-            )
         step = self.step
         is_share = isinstance(step, Real) and 0 < float(step) < 1
         if not (is_share or (is_integer(step) and step >= 1)):
@@ -163,14 +155,25 @@ class RecursiveSelector(RefittingSelector):
                 f"step must be a share in (0, 1) or an integer of at least 1; got {step!r}."
             )
 
-    def _check_sizes(self, job: SelectionJob) -> None:
-        for name in ("n_features_to_select", "min_features"):
-            size = getattr(self, name)
-            if not isinstance(size, str) and size > len(job.groups):
+    def _wanted_size(self, job: SelectionJob) -> int | str:
+        """Return a count, or the rule that finds one."""
+        n_groups = len(job.groups)
+        size = count_of("n_features_to_select", self.n_features_to_select, n_groups, _RULES)
+        for name, count in {
+            "n_features_to_select": size,
+            "min_features": self.min_features,
+        }.items():
+            if not isinstance(count, str) and count > n_groups:
                 raise ValueError(
-                    f"{name}={size} is more than the {len(job.groups)} groups of columns to "
-                    f"select from (n_features={job.cv.data.table.n_columns}). Lower it."
+                    f"{name}={count} is more than the {n_groups} groups of columns to select from "
+                    f"(n_features={job.cv.data.table.n_columns}). Lower it."
                 )
+        if not isinstance(size, str) and size < self.min_features:
+            raise ValueError(
+                f"n_features_to_select={self.n_features_to_select} is less than "
+                f"min_features={self.min_features}. Change one of them."
+            )
+        return size
 
     def _sizes(self, most: int, least: int) -> list[int]:
         """List the numbers of groups along an elimination, from ``most`` down to ``least``."""
@@ -179,14 +182,13 @@ class RecursiveSelector(RefittingSelector):
             if is_integer(self.step):
                 n_dropped = int(self.step)
             else:
-                n_dropped = max(1, math.floor(self.step * sizes[-1] + _ROUNDING))
+                n_dropped = max(1, math.floor(self.step * sizes[-1] + ROUNDING))
             sizes.append(max(least, sizes[-1] - n_dropped))
         return sizes
 
     def _select(self, job: SelectionJob) -> tuple[dict[str, int], dict[str, Any]]:
-        self._check_sizes(job)
+        size = self._wanted_size(job)
         folds = job.cv.draw(job.rng)
-        size = self.n_features_to_select
         n_eliminations = 2 if isinstance(size, str) else 1
         n_steps = len(self._sizes(len(job.groups), self.min_features))
         refits = job.refits.expecting(n_eliminations * n_steps * len(folds))

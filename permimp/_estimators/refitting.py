@@ -16,14 +16,15 @@ from permimp._estimators.base import BaseSelector, set_apart
 from permimp._models.wrappers import is_frozen, layers
 from permimp._refitting.fitting import Trainer, check_one_metric, check_refittable, is_classifier
 from permimp._refitting.folds import FoldSource, split_target, without_zero_weights
-from permimp._refitting.loop import Runner
+from permimp._refitting.loop import Fitted, Runner, Subset, fit_subset
 from permimp._refitting.refits import Refits
-from permimp._refitting.subsets import Fitted, Subset, fit_subset
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice
 from permimp._utils.errors import listing, warn
 from permimp._utils.seeds import as_random_state, draw_seed
 from permimp._utils.workers import Workers
+
+_CHANCE_CONCORDANCE = 0.5  # the score of a survival model that gives all rows one risk
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,9 +69,10 @@ class RefittingSelector(BaseSelector):
         """Choose the features, and with ``refit`` fit ``estimator_`` on them.
 
         Without metadata routing, ``sample_weight`` goes to the scorer and to each ``fit`` (a
-        Pipeline's last step), ``groups`` to the splitter, and ``params`` to each ``fit``, cut to
+        Pipeline's last step), ``groups`` to the folds, and ``params`` to each ``fit``, cut to
         its rows. With routing, each goes to whichever of the three asks for it. Either way, each
-        label in ``groups`` counts as one unit of evidence, and is one query for a ranker.
+        label in ``groups`` counts as one unit of evidence, and is one query for a ranker. Rows of
+        weight 0 are left out.
         """
         self._check_params()
         workers = Workers(self.n_jobs, self.verbose)
@@ -133,6 +135,11 @@ class RefittingSelector(BaseSelector):
         table = self._only_kept_columns(X)
         return super().transform(X) if table is None else table.native
 
+    def _ask_model(self, method: str, X: Any, *args: Any, **params: Any) -> Any:
+        if method == "score" and not self._get_support_mask().any() and _is_survival(args[0]):
+            return _CHANCE_CONCORDANCE
+        return super()._ask_model(method, X, *args, **params)
+
     def _model_input(self, X: Any) -> Any:
         table = self._only_kept_columns(X)
         kept = np.flatnonzero(self.support_)
@@ -182,13 +189,17 @@ class RefittingSelector(BaseSelector):
         return tags
 
 
+def _is_survival(y: Any) -> bool:
+    return isinstance(y, np.ndarray) and bool(y.dtype.names)
+
+
 def _refit(trainer: Trainer, kept: Array) -> Fitted:
     """Fit on all rows. With no columns, the model is a dummy."""
     data = trainer.data
     if len(kept):
         return fit_subset(trainer, kept, np.arange(data.table.n_rows))
     y = split_target(data)
-    if y is None or y.dtype.names:  # without y, or for survival times, all rows get the same 0
+    if y is None or _is_survival(y):  # without y, or for survival times, all rows get the same 0
         y = np.zeros(data.table.n_rows, dtype=int)
         dummy = DummyClassifier()
     elif is_classifier(trainer.estimator) or y.dtype.kind not in "fiub":

@@ -17,7 +17,7 @@ from permimp._engine.measurement import measure
 from permimp._engine.reporting import make_result
 from permimp._refitting.fitting import Trainer, check_refittable, is_classifier
 from permimp._refitting.folds import default_folds
-from permimp._refitting.subsets import fit_subset
+from permimp._refitting.loop import fit_subset
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, Meaning
 from permimp._utils.arrays import Array

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn import config_context, get_config
+from sklearn.exceptions import UnsetMetadataPassedError
 from sklearn.utils.metadata_routing import MetadataRequest, get_routing_for_object
 
 from permimp._data import Dataset, as_array, as_table, take_rows
@@ -151,7 +152,7 @@ class Trainer:
             if "sample_weight" not in requested and declines_weights(last):
                 plain.pop("sample_weight", None)
                 metadata.pop(f"{last_prefix}sample_weight", None)
-            if requested == set(plain):
+            if requested == set(plain) and _can_route(estimator, plain):
                 return cls(estimator, data, plain, routed=True)
 
         if f"{last_prefix}sample_weight" in metadata and not takes_weights(last):
@@ -192,6 +193,17 @@ class Trainer:
         with config_context(enable_metadata_routing=routed):
             model.fit(X, y, **params)
         return model
+
+
+def _can_route(estimator: Any, params: dict[str, Any]) -> bool:
+    """A search's scorer may ask for weights by itself, while its model has said nothing."""
+    routing = get_routing_for_object(estimator)
+    try:
+        if not isinstance(routing, MetadataRequest):
+            routing.route_params(caller="fit", params=params)
+    except UnsetMetadataPassedError:
+        return False
+    return True
 
 
 def takes_weights(model: Any) -> bool:

@@ -21,15 +21,16 @@ from permimp._models.model import Model, classes_of
 from permimp._models.wrappers import RESPONSES, is_search, score_owner
 from permimp._refitting.fitting import scorers_before_fit
 from permimp._refitting.folds import Folds, class_codes, single_target, split_target
+from permimp._refitting.loop import Fitted, columns_of
 from permimp._refitting.pooling import join_folds, widen_for_training
-from permimp._refitting.subsets import Fitted, columns_of
 from permimp._refitting.variation import PartSample, hidden_columns, id_columns
+from permimp._results.clusters import pick_groups
 from permimp._results.importance import ImportanceResult
-from permimp._results.records import Errors, Meaning
+from permimp._results.records import Meaning
 from permimp._scoring.binding import Scoring
 from permimp._scoring.metrics.metric import Metric
-from permimp._scoring.metrics.pooled import pooled_r2_score
-from permimp._scoring.resolve import LOG_LOSS, auto_scoring, is_auto, knows_classes
+from permimp._scoring.metrics.steadied import pooled_r2_score
+from permimp._scoring.resolve import auto_scoring, is_auto, is_auto_log_loss, knows_classes
 from permimp._scoring.scorers import Scorer, as_scorer
 from permimp._utils.arrays import Array
 from permimp._utils.checks import count_samples, is_integer
@@ -100,7 +101,7 @@ class HeldOut:
 
     def with_donors(self, estimator: Any, groups: Groups, folds: Folds, sampler: Any) -> Self:
         """Find the groups that the parts hide. A sampler of the caller's keeps its own donors."""
-        if not isinstance(sampler, Shuffle | None):
+        if not groups or not isinstance(sampler, Shuffle | None):
             return self
         hidden = hidden_columns(self.data, folds, columns_of(groups))
         if not len(hidden):
@@ -180,7 +181,7 @@ class HeldOut:
 
     def _known_rows(self, fitted: Fitted, rows: Array) -> Array:
         """Leave out the rows of a class that the model never saw, if we chose log loss."""
-        if self.scoring is not LOG_LOSS:
+        if not is_auto_log_loss(self.scoring):
             return rows
         part = self.data.take(rows, table=self.data.table)
         return rows[knows_classes(classes_of(fitted.model), part)]
@@ -206,7 +207,7 @@ class HeldOut:
             return as_scorer(make_scorer(pooled_r2_score, variance=self.y_variance), scorer.name)
         classes = inputs.model.classes
         y = single_target(inputs.data)
-        if scorer is LOG_LOSS or classes is None or y is None or np.isin(classes, y).all():
+        if is_auto_log_loss(scorer) or classes is None or y is None or np.isin(classes, y).all():
             return scorer
         return scorer.for_classes(classes)
 
@@ -283,26 +284,13 @@ def _join_groups(parts: Sequence[ImportanceResult], groups: Groups) -> Importanc
     columns = {name: own.tolist() for name, own in groups.items()}
     if len(parts) == 1:
         return replace(parts[0], groups=columns)
-    found = {name: (part, place) for part in parts for place, name in enumerate(part.names)}
-    sources = [found[name] for name in groups]
-
-    def gather(field: str, axis: int = 0) -> Any:
-        if getattr(parts[0], field) is None:
-            return None
-        return np.stack([getattr(part, field).take(k, axis) for part, k in sources], axis)
-
-    errors = Errors.gather([part._errors for part, _ in sources], [k for _, k in sources])
-    return replace(
-        parts[0],
-        names=list(groups),
-        groups=columns,
-        importances=gather("importances"),
-        row_importances=gather("row_importances", axis=1),
-        n_rows=gather("n_rows"),
-        notes=list(dict.fromkeys(note for part in parts for note in part.notes)),
-        standard_error=errors.standard_error,
-        _errors=errors,
-    )
+    joined = pick_groups(parts, columns)
+    if joined.row_importances is None:
+        return joined
+    names = [name for part in parts for name in part.names]
+    by_row = np.hstack([np.asarray(part.row_importances) for part in parts])
+    by_name = dict(zip(names, by_row.T, strict=True))
+    return replace(joined, row_importances=np.column_stack([by_name[name] for name in groups]))
 
 
 def _is_plain_r2(scorer: Scorer) -> bool:

@@ -14,15 +14,13 @@ from permimp._engine.rounds import with_note_on_tol
 from permimp._refitting.fitting import Trainer, check_one_metric, scorers_before_fit
 from permimp._refitting.folds import Folds
 from permimp._refitting.held_out import HeldOut, fixed_labels
-from permimp._refitting.loop import FoldTask, Runner, fit_and_measure
-from permimp._refitting.subsets import columns_of
+from permimp._refitting.loop import Fitted, FoldTask, Runner, columns_of, fit_and_measure
 from permimp._results.importance import ImportanceResult
 from permimp._scoring.resolve import auto_scoring, is_auto
 from permimp._utils.arrays import Array
 from permimp._utils.seeds import draw_seed
+from permimp._utils.workers import Workers
 from permimp.samplers import Within
-
-__all__ = ["Refits", "columns_of", "cross_validate_each"]
 
 _CALL_THE_MODEL = {"brute", "batched"}
 
@@ -71,9 +69,6 @@ class Refits:
             return self
         return replace(self, series=replace(self.series, verified=True))
 
-    def check(self, parts: Sequence[Array]) -> None:
-        """Do nothing: ``held_out`` checks the parts."""
-
     def columns(self, groups: Groups) -> Array:
         """Return the columns of a fit on these groups."""
         return np.union1d(self.always_kept, columns_of(groups))
@@ -85,11 +80,18 @@ class Refits:
         held_out.check(self.options, folds)
         return held_out.with_donors(estimator, groups, folds, self.options.sampler)
 
+    def fit_each(self, folds: Folds, run: Runner) -> list[Any]:
+        """Return each fold's model of all the columns, to be measured more than once."""
+        self.held_out({}, folds, self.trainer.estimator)  # for its checks
+        columns = np.arange(self.trainer.data.table.n_columns)
+        tasks = [FoldTask(self.trainer, train, columns, _model_of) for train, _ in folds]
+        return list(fit_and_measure(tasks, run))
+
     def cross_validate(
-        self, groups: Groups, folds: Folds, rng: Any, run: Runner
+        self, groups: Groups, folds: Folds, rng: Any, run: Runner, models: Sequence[Any] = ()
     ) -> ImportanceResult:
         """Fit on these groups alone, in each fold, and pool their importances by one metric."""
-        results = self.cross_validate_all(groups, folds, rng, run)
+        results = self.cross_validate_all(groups, folds, rng, run, models)
         check_one_metric(self.scoring, results)
         return results[0]
 
@@ -98,6 +100,10 @@ class Refits:
     ) -> list[ImportanceResult]:
         """Return one pooled result per metric. ``models`` are those of the folds, if fitted."""
         return cross_validate_each([self], groups, folds, rng, run, [models])[0]
+
+
+def _model_of(fitted: Fitted, workers: Workers) -> Any:
+    return fitted.model
 
 
 def cross_validate_each(

@@ -12,6 +12,7 @@ from permimp._data import Dataset, as_array, factorize, take_rows
 from permimp._data.probe import spaced_rows
 from permimp._models.model import Model, classes_of
 from permimp._models.wrappers import (
+    final_estimator,
     is_search,
     prediction_class,
     prediction_kind,
@@ -20,7 +21,8 @@ from permimp._models.wrappers import (
     unwrap,
 )
 from permimp._scoring.metrics.ranking import concordance_index
-from permimp._scoring.scorers import Scorer, accepts, as_scorer, groups_parameter
+from permimp._scoring.metrics.steadied import capped_log_loss, log_losses
+from permimp._scoring.scorers import Recipe, Scorer, accepts, as_scorer, groups_parameter
 from permimp._utils.arrays import Array
 from permimp._utils.errors import listing
 
@@ -34,6 +36,16 @@ _TWEEDIE_POWERS = {"sklearn.PoissonRegressor": 1, "sklearn.GammaRegressor": 2}
 _RANKERS = {"lightgbm.LGBMRanker", "xgboost.XGBRanker", "catboost.CatBoostRanker"}
 _SURVIVAL_SCORES = {"sksurv.SurvivalAnalysisMixin.score", "sksurv.IPCRidge.score"}
 _COMPARED_ROWS = 128
+
+# Their probabilities are shares of votes, and so may be exactly 0.
+_COUNT_VOTES = {
+    "BaggingClassifier",
+    "DecisionTreeClassifier",
+    "ExtraTreesClassifier",
+    "KNeighborsClassifier",
+    "RadiusNeighborsClassifier",
+    "RandomForestClassifier",
+}
 
 # The parameters that rebalance classes, each with its values other than None that do not.
 _NO_REBALANCING: dict[str, tuple[Any, ...]] = {
@@ -56,7 +68,7 @@ def resolve_scorers(model: Model, scoring: Any, data: Dataset, fitted: bool = Tr
     """Return the scorers, once it is clear that they suit the weights and labels of ``data``."""
     if is_auto(scoring):
         scoring = auto_scoring(model.given, data)
-        if scoring is LOG_LOSS and fitted and not knows_classes(model.classes, data).all():
+        if is_auto_log_loss(scoring) and fitted and not knows_classes(model.classes, data).all():
             scoring = None  # a class that the model has never seen has no finite log loss
     scorers = [own_scorer(model, data, fitted)] if scoring is None else _listed(scoring)
     for scorer in scorers:
@@ -89,7 +101,10 @@ def auto_scoring(estimator: Any, data: Dataset) -> Any:
             return "roc_auc_ovr" if has_probabilities else "balanced_accuracy"
         if has_probabilities or hasattr(model, "decision_function"):
             return "roc_auc"
-    return LOG_LOSS if has_probabilities else None
+    if not has_probabilities:
+        return None
+    lineage = {base.__name__ for base in type(final_estimator(model)).__mro__}
+    return _CAPPED_LOG_LOSS if lineage & _COUNT_VOTES else _LOG_LOSS
 
 
 def _rebalances(estimator: Any) -> bool:
@@ -273,15 +288,22 @@ def _scorer_of_search(search: Any, outermost: bool) -> Scorer | None:
 
 
 def _neg_log_loss(model: Any, X: Any, y: Any, sample_weight: Array | None = None) -> float:
+    return -np.average(log_losses(y, model.predict_proba(X), model.classes_), weights=sample_weight)
+
+
+def _neg_capped_log_loss(model: Any, X: Any, y: Any, sample_weight: Array | None = None) -> float:
     probabilities = model.predict_proba(X)
-    if probabilities.shape[1] == 2:  # scikit-learn reads only the second column
-        probabilities = np.column_stack([1 - probabilities[:, 1], probabilities[:, 1]])
-    of_true_class = probabilities[as_array(y).reshape(-1, 1) == model.classes_]
-    eps = np.finfo(of_true_class.dtype if of_true_class.dtype.kind == "f" else float).eps
-    logarithms = np.log(of_true_class.clip(eps, 1 - eps), dtype=float)
-    return np.average(logarithms, weights=sample_weight)
+    return -capped_log_loss(y, probabilities, labels=model.classes_, sample_weight=sample_weight)
 
 
-# This is "neg_log_loss" for rows that may lack some of the model's classes. It also leaves out
+# These are "neg_log_loss" for rows that may lack some of the model's classes. They also leave out
 # scikit-learn's checks of y, which take as long as fitting a small model.
-LOG_LOSS = replace(as_scorer("neg_log_loss"), function=_neg_log_loss)
+_LOG_LOSS = replace(as_scorer("neg_log_loss"), function=_neg_log_loss)
+_CAPPED_LOG_LOSS = Scorer(
+    "neg_log_loss", _neg_capped_log_loss, Recipe(capped_log_loss, {}, -1, ("predict_proba",))
+)
+
+
+def is_auto_log_loss(scoring: Any) -> bool:
+    """Tell whether this is the log loss that "auto" chose, and not one that the caller named."""
+    return getattr(scoring, "function", None) in (_neg_log_loss, _neg_capped_log_loss)

@@ -9,6 +9,7 @@ from sklearn.base import clone
 from sklearn.ensemble import RandomForestRegressor, StackingClassifier, VotingClassifier
 from sklearn.feature_selection import RFE, RFECV
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import make_scorer, r2_score
 from sklearn.model_selection import (
     FixedThresholdClassifier,
     GridSearchCV,
@@ -60,6 +61,16 @@ def test_groups_reach_a_search_at_the_end_of_a_pipeline(routing):
         selector = permimp.PermutationImportance(model, cv=GroupKFold(2)).fit(X, y, groups=SHOPS)
         dropped = permimp.drop_column_importance(model, X, y, cv=GroupKFold(2), groups=SHOPS)
     assert selector.feature_importances_.argmax() == dropped.importances_mean.argmax() == 0
+
+
+def test_a_scorer_that_asks_for_weights_by_itself():
+    """From scikit-learn 1.10 on, a scorer may do so without being told."""
+    options = {"cv": 2, "sample_weight": WEIGHTS, "feature_groups": [0]}
+    with config_context(enable_metadata_routing=True):
+        scorer = make_scorer(r2_score).set_score_request(sample_weight=True)
+        search = GridSearchCV(Ridge(), {}, cv=2, scoring=scorer)
+        result = permimp.drop_column_importance(search, X, y, **options)
+    assert_same(result, permimp.drop_column_importance(Ridge(), X, y, **options))
 
 
 @pytest.mark.parametrize("in_pipeline", [False, True])

@@ -53,10 +53,13 @@ def test_the_order_is_best_first(make):
     assert ranks == [1, 1, 1, 2, 3, 4]
 
 
-@every_selector
-@pytest.mark.parametrize("always_keep", [["x5"], [5], [-1], "x5", np.array([5])])
-def test_a_useless_column_can_be_always_kept(make, always_keep):
-    selector = make(Ridge(), always_keep=always_keep).fit(X, y)
+@pytest.mark.parametrize(
+    ("kind", "always_keep"),
+    [("relevant", ["x5"]), ("recursive", [5])]
+    + [("permutation", names) for names in ([-1], "x5", np.array([5]))],
+)
+def test_a_useless_column_can_be_always_kept(kind, always_keep):
+    selector = SELECTORS[kind](Ridge(), always_keep=always_keep).fit(X, y)
     assert kept(selector) == [0, 1, 2, 5]
     assert selector.order_[:4] == ["x5", "x1", "x2", "x0"]
     assert kept(pickle.loads(pickle.dumps(selector))) == kept(clone(selector).fit(X, y))
@@ -175,11 +178,10 @@ def shop_table():
     return columns, y + 8 * (np.sign(X[:, 1]) - X[:, 1]), picker
 
 
-@refitting_selectors
-def test_a_frame_of_the_kept_columns_is_enough_for_a_pipeline(make, frame):
+def test_a_frame_of_the_kept_columns_is_enough_for_a_pipeline(frame):
     columns, target, picker = shop_table()
     whole = frame(columns)
-    selector = make(make_pipeline(picker, Ridge())).fit(whole, target)
+    selector = REFITTING["relevant"](make_pipeline(picker, Ridge())).fit(whole, target)
     names = selector.get_feature_names_out().tolist()
     assert {"c0", "c2", "city"} <= set(names) < set(columns)
     selector = pickle.loads(pickle.dumps(selector))
@@ -192,28 +194,20 @@ def test_a_frame_of_the_kept_columns_is_enough_for_a_pipeline(make, frame):
     with pytest.raises(ValueError, match="just the kept ones: 'c0', 'c2'"):
         selector.predict(whole[["city", "c0"]])
 
+    options = {"feature_groups": ["city", "c0", "c2"], "n_repeats": 2, "random_state": 0}
+    expected = permutation_importance(selector, whole, target, algorithm="brute", **options)
+    assert_same(permutation_importance(selector, few, target, **options), expected)
 
-@refitting_selectors
-def test_a_frame_of_the_kept_columns_is_enough_inside_a_pipeline(make, frame):
+
+def test_a_frame_of_the_kept_columns_is_enough_inside_a_pipeline(frame):
     whole = frame(named(X))
     few = whole[["c2", "c0", "c1"]]
-    pipeline = make_pipeline(make(Ridge()), Ridge()).fit(whole, y)
+    pipeline = make_pipeline(REFITTING["recursive"](Ridge()), Ridge()).fit(whole, y)
     assert_array_equal(pipeline.predict(few), pipeline.predict(whole))
     selector = pipeline[0]
     assert_array_equal(
         selector.predict(few), selector.estimator_.predict(whole[["c0", "c1", "c2"]])
     )
-
-
-@refitting_selectors
-def test_a_selector_is_measured_on_the_kept_columns_alone(make, frame):
-    columns, target, picker = shop_table()
-    whole = frame(columns)
-    selector = make(make_pipeline(picker, Ridge())).fit(whole, target)
-    few = selector.transform(whole)
-    options = {"feature_groups": ["city", "c0", "c2"], "random_state": 0}
-    expected = permutation_importance(selector, whole, target, algorithm="brute", **options)
-    assert_same(permutation_importance(selector, few, target, **options), expected)
 
 
 @refitting_selectors

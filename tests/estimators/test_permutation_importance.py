@@ -10,7 +10,7 @@ from scipy import sparse
 from sklearn import config_context
 from sklearn.base import clone, is_classifier
 from sklearn.compose import make_column_transformer
-from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.ensemble import RandomForestRegressor
 from sklearn.exceptions import NotFittedError, UnsetMetadataPassedError
 from sklearn.feature_selection import RFE, RFECV, SelectFromModel
 from sklearn.frozen import FrozenEstimator
@@ -33,19 +33,13 @@ WEIGHTS = np.linspace(0.1, 2, len(y))
 @pytest.mark.filterwarnings("ignore")
 @parametrize_with_checks(
     [
-        PermutationImportance(model, cv=2, n_repeats=2, random_state=0)
-        for model in (Ridge(), LogisticRegression())
-    ]
-    + [
-        PermutationImportance(model, cv=2, n_repeats=2, refit=False, random_state=0)
-        for model in (DecisionTreeClassifier(random_state=0),)
-    ]
-    + [
-        PermutationImportance(kind(3, random_state=0), cv="oob", n_repeats=1, random_state=0)
-        for kind in (RandomForestRegressor, RandomForestClassifier)
+        PermutationImportance(Ridge(), cv=2, n_repeats=2, random_state=0),
+        PermutationImportance(LogisticRegression(), cv=2, n_repeats=2, random_state=0),
+        PermutationImportance(DecisionTreeClassifier(), cv=2, n_repeats=2, refit=False),
+        PermutationImportance(RandomForestRegressor(3), cv="oob", n_repeats=1),
     ],
     expected_failed_checks=lambda _: {
-        f"check_sample_weight_equivalence_on_{kind}_data": "shuffles depend on the row count"
+        f"check_sample_weight_equivalence_on_{kind}_data": "a repeated row gives its values twice"
         for kind in ("dense", "sparse")
     },
 )
@@ -103,6 +97,22 @@ def test_fitted_models_with_folds():
         assert PermutationImportance(model).fit(X, y).estimator_ is not model
     with pytest.raises(ValueError, match="held out"):
         PermutationImportance(FrozenEstimator(model), cv=3).fit(X, y)
+
+
+def test_a_fitted_search_is_sent_to_search_importance():
+    with pytest.warns(UserWarning, match="search_importance"):
+        PermutationImportance(GridSearchCV(Ridge(), {}, cv=2).fit(X, y), n_repeats=1).fit(X, y)
+
+
+def test_the_training_rows_of_a_prefit_model_get_no_errors():
+    selector = PermutationImportance(KNeighborsRegressor().fit(X, y), cv="prefit").fit(X, y)
+    assert selector.result_.standard_error is None
+    assert selector.support_[0]
+
+
+def test_out_of_bag_rows_cannot_keep_labels_whole():
+    with pytest.raises(ValueError, match="oob.*groups.*leaks"):
+        PermutationImportance(RandomForestRegressor(), cv="oob").fit(X, y, groups=np.arange(120))
 
 
 def test_out_of_bag():

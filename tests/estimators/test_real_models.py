@@ -87,6 +87,7 @@ def test_survival_times_that_nothing_predicts():
     with pytest.warns(UserWarning, match="No features|Every importance"):
         selector = SELECTORS["relevant"](model).fit(X, y)
     assert np.ptp(selector.predict(X)) == 0
+    assert selector.score(X, y) == 0.5
 
 
 def test_a_constant_text_that_lightgbm_would_refuse():

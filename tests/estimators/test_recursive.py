@@ -96,7 +96,7 @@ def test_a_count_is_met_exactly_and_counts_groups(count, step):
     ("options", "message"),
     [
         ({"n_features_to_select": 6, "feature_groups": [[0, 1]]}, "=6 is more than the 5 groups"),
-        ({"n_features_to_select": 0.5}, "'smallest', or 'best'"),
+        ({"n_features_to_select": 1.5}, "'smallest', or 'best'"),
         ({"step": 0}, "step"),
         ({"step": 1.0}, "step"),
         ({"X": X[:6], "y": y[:6]}, "3 training rows.*inner split"),

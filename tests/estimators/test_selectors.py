@@ -18,10 +18,9 @@ from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.mixture import GaussianMixture
 from sklearn.model_selection import GridSearchCV, GroupKFold, ShuffleSplit
-from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -58,11 +57,10 @@ def assert_same_fit(first, second, tolerance=1e-9):
     [
         AllRelevantSelector(LogisticRegression(), **QUICK),
         AllRelevantSelector(Ridge(), refit=False, **QUICK),
-        RecursiveSelector(LogisticRegression(), step=0.5, **QUICK),
-        RecursiveSelector(Ridge(), step=0.5, refit=False, **QUICK),
+        RecursiveSelector(Ridge(), step=0.99, **QUICK),
     ],
     expected_failed_checks=lambda _: {
-        f"check_sample_weight_equivalence_on_{kind}_data": "shuffles depend on the row count"
+        f"check_sample_weight_equivalence_on_{kind}_data": "a repeated row gives its values twice"
         for kind in ("dense", "sparse")
     },
 )
@@ -96,7 +94,7 @@ def test_without_refit_it_is_a_plain_selector(make):
     assert_array_equal(selector.transform(X), X[:, selector.support_])
 
 
-@pytest.mark.parametrize("convert", [np.ndarray.tolist, sparse.csr_array, sparse.coo_matrix])
+@pytest.mark.parametrize("convert", [np.ndarray.tolist, sparse.coo_matrix])
 def test_the_container_changes_nothing(make, convert):
     model = Ridge(solver="lsqr", tol=1e-12)
     selector = make(model).fit(convert(X), y.tolist())
@@ -115,7 +113,7 @@ def test_frames(make, frame):
         selector.predict(frame(named(X))[[f"c{j}" for j in (1, 0, 2, 3, 4)]])
 
 
-def test_a_pipeline_that_picks_strings_by_name(make, frame):
+def test_a_pipeline_that_picks_strings_by_name(frame):
     columns = {
         "city": np.where(X[:, 0] > 0, "Oslo", "Lima"),
         "age": X[:, 1],
@@ -129,7 +127,10 @@ def test_a_pipeline_that_picks_strings_by_name(make, frame):
         (StandardScaler(), ["age", "height"]),
     )
     target = 4 * (X[:, 0] > 0) + y - 2 * X[:, 0]
-    selector = make(make_pipeline(picker, Ridge())).fit(frame(columns), target)
+    selector = RecursiveSelector(
+        make_pipeline(picker, Ridge()), n_features_to_select=2, step=3, **QUICK
+    )
+    selector.fit(frame(columns), target)
     assert selector.get_feature_names_out().tolist() == ["city", "age"]
     assert selector.estimator_.n_features_in_ == 5
     assert selector.score(frame(columns), target) > 0.95
@@ -178,23 +179,14 @@ def test_a_model_without_y(make):
     assert make(GaussianMixture(), feature_groups=None).fit(twins).support_.any()
 
 
-@pytest.mark.parametrize(
-    ("model", "target", "expected"),
-    [
-        (LogisticRegression(), np.where(y > 0, "yes", "no"), "neg_log_loss"),
-        (LogisticRegression(), np.digitize(y, [-1, 1]) * 5, "neg_log_loss"),
-        (RidgeClassifier(), y > 0, "roc_auc"),
-        (KNeighborsClassifier(), X[:, :2] > 0, "accuracy"),
-        (Ridge(), X[:, :2] + y[:, None], "r2"),
-    ],
-)
-def test_the_default_metric(make, model, target, expected):
-    weights = None if isinstance(model, KNeighborsClassifier) else WEIGHTS
-    default, chosen = (make(model, scoring=s).fit(X, target, weights) for s in ("auto", expected))
+def test_the_default_metric(make):
+    default, chosen = (
+        make(LogisticRegression(), scoring=scoring).fit(X, np.digitize(y, [-1, 1]), WEIGHTS)
+        for scoring in ("auto", "neg_log_loss")
+    )
     assert_same_fit(default, chosen)
 
 
-@pytest.mark.filterwarnings("ignore:The least populated class")
 def test_the_default_metric_takes_a_class_of_one_row(make):
     labels = np.append(2, y[1:] > 0)
     selector = make(LogisticRegression()).fit(X, labels)

@@ -9,10 +9,10 @@ import sklearn.metrics
 
 from permimp._scoring.metrics import (
     classification,
-    pooled,
     queries,
     ranking,
     regression,
+    steadied,
 )
 from permimp._scoring.metrics.metric import Scores
 
@@ -40,7 +40,7 @@ class MetricFacts:
 METRICS = {
     # Regression
     "r2_score": MetricFacts("R²", "numbers", 1, regression.r2_score, needs_varied_y=True),
-    "pooled_r2_score": MetricFacts("R²", "numbers", 1, pooled.by_row),
+    "pooled_r2_score": MetricFacts("R²", "numbers", 1, steadied.pooled_r2_by_row),
     "d2_tweedie_score": MetricFacts(
         "D²", "numbers", 1, regression.d2_tweedie_score, needs_varied_y=True
     ),
@@ -103,6 +103,7 @@ METRICS = {
     "negative_likelihood_ratio": MetricFacts("negative likelihood ratio", "labels", 0),
     # Probabilities and raw scores
     "log_loss": MetricFacts("log loss", "probabilities", 0, classification.log_loss),
+    "capped_log_loss": MetricFacts("log loss", "probabilities", 0, steadied.capped_log_loss_by_row),
     "brier_score_loss": MetricFacts(
         "Brier score", "probabilities", 0, classification.brier_score_loss
     ),
@@ -144,7 +145,7 @@ METRICS = {
 _MODULES = (
     sklearn.metrics,
     inspect.getmodule(sklearn.metrics.get_scorer),
-    pooled,
+    steadied,
     queries,
     ranking,
 )
