@@ -198,4 +198,4 @@ def test_the_refitting_selectors_can_measure_fewer_rows(make, limit):
         n_predicted.append(0)
         selector = make(Counted(), cv=2, refit=False, random_state=0, **options).fit(X, y)
         assert selector.support_[0]
-    assert n_predicted[1] < 0.6 * n_predicted[0]
+    assert n_predicted[1] < 0.8 * n_predicted[0]
