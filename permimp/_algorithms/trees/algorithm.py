@@ -45,7 +45,7 @@ _USUAL_TREES = 100  # the default of the boosting libraries
 _MOST_GROUPS = 2**11  # in one sweep, whose items have 16 bits for the group and the row
 _SWEEP_BOOKKEEPING = 3  # the room of a sweep's lists, counted in sums
 _SWEEP_COST = 4  # of a row, in plain walks
-_RANGES_COST = 4  # of a row, in sweeps
+_RANGES_COST = 2  # of a row, in sweeps
 _FEW_CLASSES = 16
 
 
@@ -187,13 +187,16 @@ class Trees(RawScoreAlgorithm):
         columns = self._columns(np.concatenate([groups[position] for position in positions]))
         edges = np.cumsum([0, *map(len, donors)])
         size = items_per_chunk(8 * self._raw.shape[1] * edges[-1], Share.BUFFER)
+        everywhere = [
+            np.broadcast_to(drawn[:, None], (len(groups), len(drawn), len(rows)))
+            for drawn in donors
+        ]
         for span in slices(len(rows), min(size, self._rows_per_call // _RANGES_COST)):
             sums = self._ranked.sums(rows[span], self._raw[rows[span]], columns, edges)
-            for position, drawn, start in zip(positions, donors, edges[:-1], strict=True):
-                raw = sums[None, start : start + len(drawn)]
-                found = Block(np.array([position]), slice(0, len(drawn)), span, {RAW: raw})
-                everywhere = np.broadcast_to(drawn[:, None], (len(groups), len(drawn), len(rows)))
-                yield self._finish_block(found, groups, rows, everywhere)
+            for k, position in enumerate(positions):
+                raw = sums[None, edges[k] : edges[k + 1]]
+                found = Block(np.array([position]), slice(0, len(donors[k])), span, {RAW: raw})
+                yield self._finish_block(found, groups, rows, everywhere[k])
 
     def shapley(
         self,
