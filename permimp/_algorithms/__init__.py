@@ -60,7 +60,7 @@ def calling_the_model(request: OutputRequest, notes: list[str]) -> Algorithm:
 
 
 def _fastest(request: OutputRequest) -> Algorithm:
-    notes = []
+    notes: list[str] = []
     for name, build in _candidates(_FAMILIES, choose_for_parts=_fastest).items():
         try:
             return _attempt(build, request)

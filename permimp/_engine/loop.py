@@ -32,7 +32,9 @@ def _run_task(job: Job, plan: Plan, task: tuple[range, slice]) -> list[Any]:
     """Return each tally's outcome, or its running totals if the task has only some rows."""
     chunk, span = task
     groups = [job.groups[group] for group in chunk]
-    rows = np.arange(span.start, span.stop) if job.rows is None else job.rows[span]
+    # Compiled code takes 32-bit positions, which also leave more room on a tall table.
+    dtype = np.int32 if job.algorithm.hints.compiled else np.intp
+    rows = np.arange(span.start, span.stop, dtype=dtype) if job.rows is None else job.rows[span]
     tallies = _make_tallies(job, plan, chunk, span)
 
     if plan.mode is Mode.SHUFFLED_OUTPUTS:
