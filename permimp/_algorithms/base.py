@@ -17,6 +17,7 @@ from permimp._utils.memory import Share, items_per_chunk
 
 _LARGE_BATCH = 6000  # rows; more gain little, and some models pass over them once for each tree
 _SMALL_BATCH = 1000  # rows; each batch has a cost for every column, so fewer are slow
+_MOST_DENSE = 2**13  # numbers for one row; if a model has more, they are likely to be sparse
 
 
 @dataclass(frozen=True)
@@ -129,8 +130,11 @@ class OutputRequest:
     def _batch_rows(self) -> int:
         table = self.table
         # A batch may always be as tall as the table, which "brute" predicts in one call too.
-        for_model = items_per_chunk(8 * _widest_array(self.model), Share.BUFFER)
-        most = max(table.n_rows, min(_LARGE_BATCH, for_model))
+        most = table.n_rows
+        widest = _widest_array(self.model)
+        if widest <= _MOST_DENSE:  # the model is fastest if its own arrays stay small
+            for_model = max(items_per_chunk(8 * widest, Share.BATCH), min(most, _SMALL_BATCH))
+            most = min(max(most, _LARGE_BATCH), for_model)
         usual = items_per_chunk(table.row_bytes, Share.BATCH)
         for_wide_table = min(_SMALL_BATCH, items_per_chunk(table.row_bytes, Share.TASK))
         return min(most, max(usual, for_wide_table))

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from permimp._algorithms.base import Algorithm, Block, Hints, donors_of, route, tiles
-from permimp._algorithms.brute import Brute
+from permimp._algorithms.brute import WORTH_ONE_COPY, Brute
 from permimp._data import Move, Table, factorize
 from permimp._utils.arrays import Array
 from permimp._utils.memory import Share, items_per_chunk
@@ -91,7 +91,8 @@ class Batched(Algorithm):
 
     def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         repetitive = [self._is_repetitive(group, donors.shape[1]) for group in groups]
-        predict_all = self._brute.blocks if self._is_large else self._stacked
+        in_place = self._is_large and donors.shape[1] >= WORTH_ONE_COPY
+        predict_all = self._brute.blocks if in_place else self._stacked
         for block in route(repetitive, self._distinct, predict_all, groups, rows, donors):
             self._remove_batch_noise(block, groups, rows, donors)
             yield block

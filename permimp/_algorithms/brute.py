@@ -16,6 +16,8 @@ from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.rounding import LAST_BITS, agree, noise_of, precision_of
 from permimp._utils.workers import stop_if_cancelled
 
+WORTH_ONE_COPY = 4  # shuffles, which repay making one copy of X for all and checking it afterwards
+
 _LEAST_PROBED = 128  # rows
 _PROBED_SHARE = 1 / 128  # of the predictions of the job, up to all the rows
 _LEAST_TOLERANCE = 1e-10
@@ -67,7 +69,7 @@ class Brute(Algorithm):
 
     def _trials(self, groups: Sequence[Array], rows: Array, donors: Array) -> Outputs:
         """Predict each group's repeats, in one reused copy of X unless the model writes to it."""
-        if self._reuses_input:
+        if self._reuses_input and len(groups) * donors.shape[1] >= WORTH_ONE_COPY:
             mixer = self.request.table.mixer(rows)
             try:
                 outputs = self._call_each(mixer, groups, donors)

@@ -38,6 +38,8 @@ from permimp._utils.memory import Share, items_per_chunk
 
 # The job must have this many predictions for each row that the experiments would transform.
 _WORTH_TRACING = 3
+# The experiments' own work counts too, if X holds plain numbers and the whole model may be cheap.
+_OWN_WORK = 1.3
 
 Choose = Callable[[OutputRequest], Algorithm]
 
@@ -66,14 +68,17 @@ def _traced_by_experiment(request: OutputRequest, choose: Choose, at_any_size: b
     n_traced = count_steps_to_trace(steps[:-1])
     if not n_traced:
         raise Declined(problem)
-    cost = 0.0 if at_any_size else rows_to_trace(request.table) / request.n_predictions
-    if _WORTH_TRACING * cost > 1:
+    is_cheap = request.table.is_numeric and _is_cheap(steps[-1])
+    least = _WORTH_TRACING * (1 + _OWN_WORK * is_cheap) * rows_to_trace(request.table)
+    if at_any_size:
+        least = 0
+    elif request.n_predictions < least:
         raise Unknown(f"{problem}, and the job is too small to repay tracing it")
 
     traced = steps[:n_traced]
     names = ", ".join(type(step).__name__ for step in traced)
     # Tracing spares the steps only for the columns that feed no mixed output.
-    most_feeders = 1 - _WORTH_TRACING * cost / 2
+    most_feeders = 1 - least / request.n_predictions / 2
     try:
         cut = trace_by_experiment(traced, chain(steps[n_traced:]), request.table, most_feeders)
     except Declined as reason:

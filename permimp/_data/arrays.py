@@ -89,6 +89,7 @@ class ArrayTable(Table):
 
     def mixer(self, rows: Array) -> Mixer:
         plain = type(self.native) is np.ndarray and self.native.dtype.kind in "fiub"
+        plain = plain and self.native.itemsize <= 8
         large = len(rows) * self.row_bytes > _LARGE_ARRAY
         return _OneCopy(self, rows) if plain and large else Mixer(self, rows)
 
@@ -120,12 +121,13 @@ class _OneCopy(Mixer):
         if not self._copy.flags.writeable:
             return False
         self._copy[..., self._columns] = self._displaced
-        return all(
-            self._copy[part].tobytes() == self.table.rows(self.rows[part]).tobytes()
-            for part in slices(
-                len(self.rows), items_per_chunk(self.table.row_bytes, Share.SMALL_CACHE)
-            )
-        )
+        bits = f"u{self._copy.itemsize}"  # so that NaN equals NaN
+        is_whole = np.array_equal(self.rows, np.arange(self.table.n_rows))
+        for part in slices(len(self.rows), items_per_chunk(self.table.row_bytes, Share.CACHE)):
+            original = self.table.native[part if is_whole else self.rows[part]]
+            if not np.array_equal(self._copy[part].view(bits), original.view(bits)):
+                return False
+        return True
 
 
 def is_tensor(values: Any) -> bool:

@@ -212,12 +212,12 @@ def draw_origins(table: Table, n_sorted: int, n_odd: int, rng: np.random.RandomS
     for j in range(table.n_columns):
         numbers = _as_numbers(table, j)
         if numbers is None or numbers.ndim > 1:
-            values = table.codes(np.array([j]))
-            odd = rng.choice(np.unique(values, return_index=True)[1], n_odd)
+            order, distinct = _sorted_rows(table.codes(np.array([j])))
+            odd = rng.choice(distinct, n_odd)
         else:
-            values = numbers
-            odd = _draw_odd_numbers(numbers, n_odd, rng)
-        origins[j, :n_sorted] = np.argsort(values)[ranks]
+            order, distinct = _sorted_rows(numbers)
+            odd = _draw_odd_numbers(distinct, bool(np.isnan(numbers[order[-1]])), n_odd, rng)
+        origins[j, :n_sorted] = order[ranks]
         origins[j, n_sorted:] = odd
     return origins
 
@@ -249,14 +249,22 @@ def _as_numbers(table: Table, j: int) -> Array | None:
     return None
 
 
-def _draw_odd_numbers(numbers: Array, count: int, rng: np.random.RandomState) -> Array:
+def _sorted_rows(values: Array) -> tuple[Array, Array]:
+    """Return all rows by rising value, and one row for each value. NaN comes last."""
+    order = np.argsort(values)
+    rising = values[order]
+    is_new = (rising[1:] != rising[:-1]) & (rising[:-1] == rising[:-1])
+    return order, order[np.append(True, is_new)]
+
+
+def _draw_odd_numbers(
+    distinct: Array, has_missing: bool, count: int, rng: np.random.RandomState
+) -> Array:
     """Draw rows, such that the 10 most extreme values come about as often as the next 90."""
-    distinct, rows = np.unique(numbers, return_index=True)  # NaN comes last
-    has_missing = np.isnan(distinct[-1])
     n_values = max(1, len(distinct) - has_missing)
     exponents = (rng.rand(count) - _SHARE_OF_ENDS).clip(0) / (1 - _SHARE_OF_ENDS)
     depths = (n_values**exponents).astype(int) - 1
     places = np.where(rng.rand(count) < 0.5, depths, n_values - 1 - depths)
     if has_missing:
         places[rng.rand(count) < _SHARE_OF_MISSING] = len(distinct) - 1
-    return rows[places]
+    return distinct[places]

@@ -56,4 +56,4 @@ def test_many_neighbours_are_left_to_the_model():
     X, y = make_data()
     model = KNeighborsRegressor(50).fit(X, y)
     result = assert_like_brute(model, X, y, "auto", expect="batched")
-    assert "the model itself is faster" in result.notes[0]
+    assert not result.notes

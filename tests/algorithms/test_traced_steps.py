@@ -265,14 +265,14 @@ def test_a_sparse_output_that_only_shuffled_rows_fill_is_mixed():
 
 @pytest.mark.parametrize(("last", "expected"), [(Ridge(), "batched"), (FOREST, "pipeline+trees")])
 def test_tracing_stops_when_every_column_feeds_a_mixed_output(last, expected):
-    X, y = make_data(n=1000, p=12)
+    X, y = make_data(n=1200, p=12)
     sizes = []
     model = fit(X, y, step(lambda X: sizes.append(len(X)) or np.c_[X, X.sum(axis=1)]), last)
     sizes.clear()
-    result = permutation_importance(model, X, y, n_repeats=4, random_state=0)
+    result = permutation_importance(model, X, y, n_repeats=8, random_state=0)
     assert result.algorithm == expected
-    assert sum(sizes) < 1000 * (12 * 4 + 5)
-    assert_same(result, inspection.permutation_importance(model, X, y, n_repeats=4, random_state=0))
+    assert sum(sizes) < 1200 * (12 * 8 + 6)
+    assert_same(result, inspection.permutation_importance(model, X, y, n_repeats=8, random_state=0))
 
 
 @pytest.mark.usefixtures("any_size")
@@ -349,6 +349,7 @@ def test_a_small_job_is_not_traced_and_a_large_one_transforms_few_rows():
     model = fit(X, y, step(lambda X: sizes.append(len(X)) or clip(X)), Ridge())
     small = permutation_importance(model, X, y, n_repeats=1)
     assert small.algorithm == "batched"
+    assert not small.notes
     sizes.clear()
     assert permutation_importance(model, X, y, n_repeats=20).algorithm == "pipeline+linear"
     assert sum(sizes) < 400 * 20 * 20 / 10

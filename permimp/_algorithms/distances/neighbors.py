@@ -32,6 +32,7 @@ _MOST_NEIGHBORS = 32  # our work grows with their square
 # The model's search tree looks at a number of training rows that about doubles with each column.
 # It is faster than we are if there are more than this many, times 2 ** columns.
 _ROWS_FOR_A_TREE = 500
+_LEAST_COLUMNS = 3  # with fewer, it is always faster
 _FEW_COLUMNS = 8  # a group of up to so many is searched, even if it is most of a row
 _DISTANCES_PER_CALL = 2e8  # a fraction of a second, so that Ctrl-C gets through
 _LEAST_SPAN = 16  # rows
@@ -138,13 +139,15 @@ def _check_settings(model: Any) -> None:
 
 
 def _check_gain(request: OutputRequest) -> None:
-    """Decline where calling the model is faster."""
+    """Decline where calling the model is faster. That needs no note."""
     model = request.model.core
     if model.n_neighbors > _MOST_NEIGHBORS:
-        raise Declined(f"with over {_MOST_NEIGHBORS} neighbours, the model itself is faster")
+        raise Unknown(f"with over {_MOST_NEIGHBORS} neighbours, the model itself is faster")
     has_tree = model._fit_method != "brute"
-    if has_tree and model.n_samples_fit_ > _ROWS_FOR_A_TREE * 2**request.table.n_columns:
-        raise Declined("with many training rows and few columns, the model itself is faster")
+    n_columns = request.table.n_columns
+    is_tall = model.n_samples_fit_ > _ROWS_FOR_A_TREE * 2**n_columns
+    if has_tree and (is_tall or n_columns < _LEAST_COLUMNS):
+        raise Unknown("with so few columns, the model itself is faster")
 
 
 def _read_training_rows(request: OutputRequest) -> tuple[Array, Array, links.Links]:

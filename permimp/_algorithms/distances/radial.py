@@ -11,6 +11,7 @@ series in d, so the row's sum is one too, and one matrix product gives its coeff
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Self
 
 import numpy as np
@@ -38,7 +39,8 @@ _MOST_SQUARE = 1e6  # of a vector's length; the exponents are differences of suc
 _MOST_REACH = 1.75  # of a column's values; a power series loses up to exp(4 * reach ** 2) last bits
 _SERIES_ERROR = 1e-10  # which is more than that
 _MOST_COEFFICIENTS = 256  # for one row and column; beyond that, the exponentials cost less
-_SERIES_TILE = 512  # rows, and vectors, in one matrix product
+_TILE = 512  # rows, and vectors, in one matrix product
+_FEW_REPEATS = 2  # so few take no more exponentials than the two factors do
 _TRIALS_PER_TASK = 64  # since each task computes all kernel values once
 
 
@@ -71,11 +73,7 @@ class Radial(RawScoreAlgorithm):
         self._duals = np.ascontiguousarray(machine.duals, dtype=float)
         self._intercept = machine.intercept
 
-        raw = np.full((len(self._X), self._duals.shape[1]), self._intercept, dtype=float)
-        for span in slices(len(raw), items_per_chunk(self._X[0].nbytes, Share.BLOCK)):
-            left = _left_factor(self._X[span])
-            for part in self._vector_parts(len(left)):
-                raw[span] += np.exp(left @ _right_factor(self._vectors[part])) @ self._duals[part]
+        raw = self._sums(self._X)
         self._n_terms = self._count_terms()
         if self._n_terms.any():
             self.hints = replace(self.hints, grain=_TRIALS_PER_TASK * len(raw))
@@ -99,6 +97,15 @@ class Radial(RawScoreAlgorithm):
         extended._n_terms = extended._count_terms()
         return extended
 
+    def _sums(self, points: Array) -> Array:
+        raw = np.full((len(points), self._duals.shape[1]), self._intercept, dtype=float)
+        for span in slices(len(raw), min(_TILE, items_per_chunk(points[0].nbytes, Share.BLOCK))):
+            left = _left_factor(points[span])
+            for part in self._vector_parts(len(left)):
+                exponents = left @ _right_factor(self._vectors[part])
+                raw[span] += np.exp(exponents, out=exponents) @ self._duals[part]
+        return raw
+
     def _count_terms(self) -> Array:
         """Return the length of each column's power series, or 0 if it has none."""
         reach = np.maximum(column_sizes(self._X), column_sizes(self._vectors))
@@ -119,15 +126,26 @@ class Radial(RawScoreAlgorithm):
 
     def _raw_blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         has_series = [len(columns) == 1 and self._n_terms[columns[0]] > 0 for columns in groups]
-        return route(has_series, self._by_series, self._by_factors, groups, rows, donors)
+        otherwise = self._by_factors if donors.shape[1] > _FEW_REPEATS else self._one_by_one
+        return route(has_series, self._by_series, otherwise, groups, rows, donors)
+
+    def _one_by_one(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
+        for k, repeat in product(range(len(groups)), range(donors.shape[1])):
+            for span in slices(len(rows), items_per_chunk(self._X[0].nbytes, Share.BLOCK)):
+                points = self._X[rows[span]]
+                given = self._X[np.ix_(donors[k % len(donors), repeat, span], groups[k])]
+                same = (points[:, groups[k]] == given).all(axis=1, keepdims=True)
+                points[:, groups[k]] = given
+                raw = np.where(same, self._raw[rows[span]], self._sums(points))
+                yield Block(np.array([k]), slice(repeat, repeat + 1), span, {RAW: raw[None, None]})
 
     def _by_series(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
-        n_trials = items_per_chunk(_SERIES_TILE * self._raw[0].nbytes, Share.BLOCK)
+        n_trials = items_per_chunk(_TILE * self._raw[0].nbytes, Share.BLOCK)
         n_groups = max(1, n_trials // int(self._n_terms.max()))
         for part in slices(len(groups), n_groups):
             columns = np.concatenate(groups[part])
             positions = np.arange(part.start, part.stop)
-            for span in slices(len(rows), _SERIES_TILE):
+            for span in slices(len(rows), _TILE):
                 series = self._series(columns, rows[span])
                 for some, repeats in tiles(len(columns), donors.shape[1], n_trials):
                     drawn = donors_of(donors[:, repeats, span], positions[some])
@@ -146,7 +164,7 @@ class Radial(RawScoreAlgorithm):
         left = _left_factor(self._X[rows])
         series = np.zeros((counts.sum() * n_sums, len(rows)))
         is_needed = np.arange(counts.max()) < counts[:, None]
-        for part in slices(len(self._vectors), _SERIES_TILE):
+        for part in slices(len(self._vectors), _TILE):
             vectors = self._vectors[part]
             values = 2 * vectors[:, columns].T
             powers = np.ones((*is_needed.shape, len(vectors)))

@@ -202,7 +202,8 @@ class _Experiments:
 
     def _find_examples(self, groups: list[Array], orders: list[Array], examples: Array) -> None:
         for bit, move, outputs in self._shuffle(groups, orders):
-            for found, rows in zip(examples[:, bit], (move.rows, move.donors), strict=True):
+            span = slice(move.rows[0], move.rows[-1] + 1)
+            for found, rows in zip(examples[:, bit], (span, move.donors), strict=True):
                 differing = self._comparer.differing_rows(outputs, self._own[rows])
                 found[differing >= 0] = move.rows[differing[differing >= 0]]
 
