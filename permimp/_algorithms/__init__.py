@@ -13,6 +13,7 @@ from permimp._algorithms.linear.readers import linear
 from permimp._algorithms.pipeline import Choose, pipeline_algorithm, selector
 from permimp._algorithms.trees import tree_algorithm
 from permimp._models.composites import is_forwarder
+from permimp._models.wrappers import is_pipeline
 from permimp._utils.compiler_check import TooSmallToCompile
 from permimp._utils.errors import Declined
 
@@ -61,7 +62,7 @@ def calling_the_model(request: OutputRequest, notes: list[str]) -> Algorithm:
 
 def _fastest(request: OutputRequest) -> Algorithm:
     notes: list[str] = []
-    for name, build in _candidates(_FAMILIES, choose_for_parts=_fastest).items():
+    for name, build in _candidates(request, _FAMILIES, choose_for_parts=_fastest).items():
         try:
             return _attempt(build, request)
         except Unknown:
@@ -83,7 +84,7 @@ def _of_family(request: OutputRequest, name: str) -> Algorithm:
             raise Declined(reason) from None
 
     reasons = {}
-    for candidate, build in _candidates({name: _FAMILIES[name]}, choose_for_parts).items():
+    for candidate, build in _candidates(request, {name: _FAMILIES[name]}, choose_for_parts).items():
         try:
             return _attempt(build, request)
         except Declined as reason:
@@ -93,13 +94,14 @@ def _of_family(request: OutputRequest, name: str) -> Algorithm:
     raise worth_telling[0] if worth_telling else reasons[name]
 
 
-def _candidates(families: dict[str, Choose], choose_for_parts: Choose) -> dict[str, Choose]:
+def _candidates(
+    request: OutputRequest, families: dict[str, Choose], choose_for_parts: Choose
+) -> dict[str, Choose]:
     """List the algorithms to try in turn."""
-    return {
-        "pipeline": partial(pipeline_algorithm, choose=choose_for_parts),
-        **families,
-        "composite": partial(_composite, choose=choose_for_parts),
-    }
+    candidates = {**families, "composite": partial(_composite, choose=choose_for_parts)}
+    if is_pipeline(request.model.core):
+        return {"pipeline": partial(pipeline_algorithm, choose=choose_for_parts), **candidates}
+    return candidates
 
 
 def _composite(request: OutputRequest, choose: Choose) -> Algorithm:

@@ -134,7 +134,7 @@ class OutputRequest:
         widest = _widest_array(self.model)
         if widest <= _MOST_DENSE:  # the model is fastest if its own arrays stay small
             for_model = max(items_per_chunk(8 * widest, Share.BATCH), min(most, _SMALL_BATCH))
-            most = min(max(most, _LARGE_BATCH), for_model)
+            most = min(most * max(1, _LARGE_BATCH // most), for_model)
         usual = items_per_chunk(table.row_bytes, Share.BATCH)
         for_wide_table = min(_SMALL_BATCH, items_per_chunk(table.row_bytes, Share.TASK))
         return min(most, max(usual, for_wide_table))

@@ -8,6 +8,7 @@ The results become extra donors, from which the last model's algorithm takes a a
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from typing import Any, Self
 
@@ -29,12 +30,18 @@ from permimp._data.comparing import changed_columns, same_values
 from permimp._data.probe import without_index
 from permimp._models.composites import cut_forwarder
 from permimp._models.model import Model
-from permimp._models.pipelines.cut import CONSTANT, PipelineCut, checked_cut, count_steps_to_trace
+from permimp._models.pipelines.cut import (
+    CONSTANT,
+    PipelineCut,
+    checked_cut,
+    count_steps_to_trace,
+    rows_at_once,
+)
 from permimp._models.pipelines.experiments import rows_to_trace, trace_by_experiment
 from permimp._models.wrappers import chain, flatten, is_pipeline, unwrap
 from permimp._utils.arrays import LANES, Array, slices
 from permimp._utils.errors import Declined
-from permimp._utils.memory import Share, items_per_chunk
+from permimp._utils.memory import Share
 
 # The job must have this many predictions for each row that the experiments would transform.
 _WORTH_TRACING = 3
@@ -135,8 +142,11 @@ class Piped(Algorithm):
     def with_extra_donors(self, rows: Array, extra: Table) -> Self:
         transformed = as_table(self._cut.transform(extra.rows()))
         self._check_constants(transformed)
-        extended = self._copy_with_rows(rows, extra)
+        extended = copy(self)
+        # Only the inner algorithm reads the extra rows, and joining frames is slow.
+        extended.request = replace(self.request, table=self.request.table.take(rows))
         extended.inner = self.inner.with_extra_donors(rows, transformed)
+        extended.unshuffled = extended.inner.unshuffled
         return extended
 
     def _check_constants(self, transformed: Table) -> None:
@@ -167,10 +177,17 @@ class Piped(Algorithm):
 
 
 class PartlyMixed(Piped):
+    """Passes the shuffled rows through the real steps, for the groups that feed mixed outputs."""
+
     def __init__(self, request: OutputRequest, cut: PipelineCut, choose: Choose) -> None:
         super().__init__(request, cut, choose)
         self.hints = replace(self.hints, rounds_by_batch=True, cheap_pairs=False, additive=None)
         self._takes_extra_donors = not (self.inner.calls_the_model or _is_cheap(cut.rest))
+
+    def with_extra_donors(self, rows: Array, extra: Table) -> Self:
+        extended = super().with_extra_donors(rows, extra)
+        extended.request = replace(self.request, table=extended.request.table.append(extra))
+        return extended
 
     def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         needs_steps = [self._cut.needs_steps(columns) for columns in groups]
@@ -181,7 +198,7 @@ class PartlyMixed(Piped):
     ) -> Iterator[Block]:
         """Cut the work into batches. Trees take many repeats at once, so rows are cut first."""
         n_repeats = donors.shape[1]
-        batch_rows = items_per_chunk(self.donor_bytes, Share.BUFFER)
+        batch_rows = rows_at_once(self.request.table, self.donor_bytes, Share.BUFFER)
         span_rows = min(len(rows), max(1, batch_rows // min(n_repeats, LANES)))
         for span in slices(len(rows), span_rows):
             for part, repeats in tiles(len(groups), n_repeats, batch_rows // span_rows):

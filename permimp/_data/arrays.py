@@ -11,6 +11,7 @@ from permimp._utils.arrays import Array, slices
 from permimp._utils.memory import Share, items_per_chunk
 
 _MANY_COPIES = 4  # of each row in one move; then each column of X stays in the cache
+_SOME_ROWS = 1 / 16  # of X; the same for a single column, which the next move is likely to want too
 _FEW_COLUMNS = 8  # under one column in so many, picking values beats copying whole rows
 _LARGE_ARRAY = 2**17  # bytes
 
@@ -21,6 +22,7 @@ class ArrayTable(Table):
         self.n_rows = native.shape[0]
         self.n_columns = native.shape[-1]
         self.is_matrix = native.ndim == 2
+        self._last_column: tuple[int, Array] = -1, np.arange(0)
 
     @property
     def n_bytes(self) -> int:
@@ -41,12 +43,21 @@ class ArrayTable(Table):
         for columns, rows, donors in moves:
             part = mixed[start : start + len(rows)]
             start += len(rows)
-            if self.is_matrix and len(rows) > _MANY_COPIES * self.n_rows:
+            copies = _MANY_COPIES if len(columns) > 1 else _SOME_ROWS
+            if self.is_matrix and len(rows) > copies * self.n_rows:
                 for j in columns.tolist():
-                    part[:, j] = self.native[:, j].take(donors)
+                    part[:, j] = self._compact_column(j).take(donors)
             elif len(columns):
                 part[..., columns] = self._values(donors, columns)
         return mixed
+
+    def _compact_column(self, j: int) -> Array:
+        """Copy a column, so that its donors are read from the cache. The last one is kept."""
+        kept, values = self._last_column
+        if kept != j:
+            values = self.native[:, j].copy()
+            self._last_column = j, values
+        return values
 
     def _fewest_columns(self, move: Move) -> Move:
         """If most columns come from the donor, start from the donor and move the others."""

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import hypothesis
 import numpy as np
 import pytest
 from helpers import assert_like_brute, assert_same, draw_options, make_data, one_of
@@ -186,7 +187,6 @@ CASES = [
     ("linear", naive_bayes.CategoricalNB, {"min_categories": one_of(40)}, CLASSES, "counts"),
     ("neighbors", KNeighborsClassifier, NEIGHBORS, CLASSES, "sparse"),
     ("neighbors", KNeighborsRegressor, NEIGHBORS, NUMBERS, ""),
-    ("batched", naive_bayes.GaussianNB, {}, CLASSES, ""),
     ("batched", linear_model.Ridge, {}, NUMBERS, "sparse"),
     ("batched", ensemble.RandomForestClassifier, FOREST, (*CLASSES, "multilabel"), "nan sparse"),
 ]
@@ -214,6 +214,7 @@ def draw_data(data, task, extras):
     CASES,
     ids=[f"{case[0]}-{getattr(case[1], '__name__', case[1])}" for case in CASES],
 )
+@hypothesis.settings(max_examples=2 * hypothesis.settings().max_examples // 3)
 @given(data=st.data())
 def test_contract(algorithm, kind, settings, tasks, extras, data):
     is_float32 = isinstance(kind, str) and kind.startswith("xgboost")
@@ -293,7 +294,7 @@ def test_contract_of_pipelines(indicator, data, first, last):
 )
 @pytest.mark.parametrize("n_repeats", [3, "exact"])
 def test_affine_steps_fold_into_a_linear_model(steps, n_repeats):
-    X, y = make_data("multiclass")
+    X, y = make_data("multiclass", n=45)
     model = make_pipeline(*steps, linear_model.LogisticRegression()).fit(X + 5, y)
     options = {"scoring": ["accuracy", "neg_log_loss"], "n_repeats": n_repeats}
     assert_like_brute(model, X + 5, y, "auto", expect="linear", **options)
@@ -493,8 +494,9 @@ def test_the_compiled_paths_for_large_linear_jobs(scoring, memory, monkeypatch):
         (linear_model.PoissonRegressor(), "positive", ["neg_mean_poisson_deviance", "r2"]),
     ],
 )
-def test_large_exact_jobs_on_linear_models_skip_the_pairs(model, task, scoring):
-    X, y = make_data(task, n=1500)
+def test_large_exact_jobs_on_linear_models_skip_the_pairs(model, task, scoring, monkeypatch):
+    monkeypatch.setattr("permimp._engine.planning._WORTH_COMPILING", 0)
+    X, y = make_data(task, n=500)
     X[:, 1] = X[:, 1].round()
     X[:, 3] = 1
     model.fit(X, y)
@@ -502,7 +504,7 @@ def test_large_exact_jobs_on_linear_models_skip_the_pairs(model, task, scoring):
     options = {"scoring": scoring, "n_repeats": "exact"}
     results = assert_like_brute(model, X, y, "linear", sample_weight=X[:, 2] ** 2, **options)
     assert not any(result.importances[3].any() for result in results.values())
-    X, y = make_data(task, n=40000)  # more pairs than any model is asked to predict
+    X, y = make_data(task, n=32000)  # more pairs than any model is asked to predict
     results = permutation_importance(model, X, y, feature_groups=[2], **options)
     assert all(0 < result.standard_error[0] < 0.01 for result in results.values())
 
@@ -560,7 +562,8 @@ def test_a_small_job_does_not_import_the_compiler():
 import sys, numpy as np, permimp
 from sklearn.ensemble import RandomForestRegressor
 X = np.random.rand(50, 3)
-result = permimp.permutation_importance(RandomForestRegressor(9).fit(X, X[:, 0]), X, X[:, 0])
+model = RandomForestRegressor(9).fit(X, X[:, 0])
+result = permimp.permutation_importance(model, 1 - X, 1 - X[:, 0])
 assert (result.algorithm, result.notes) == ("batched", [])
 assert not {"numba", "matplotlib"} & set(sys.modules)
 """

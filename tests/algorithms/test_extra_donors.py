@@ -3,10 +3,14 @@
 import numpy as np
 import pytest
 from scipy import sparse
+from sklearn.base import clone
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.naive_bayes import BernoulliNB, CategoricalNB, GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.svm import SVC
 
 from permimp._algorithms import OutputRequest, choose
@@ -14,7 +18,14 @@ from permimp._algorithms.base import assemble
 from permimp._data import as_table
 from permimp._models.model import Model
 
+FOREST = RandomForestClassifier(3, random_state=0)
+PRODUCT = FunctionTransformer(lambda X: np.c_[X, X[:, 0] * X[:, 1]])
+TOTAL = FunctionTransformer(lambda X: np.c_[X, X.sum(axis=1)])
 CASES = [
+    (make_pipeline(PRODUCT, StandardScaler(), clone(FOREST)), "pipeline", np.asarray),
+    (make_pipeline(TOTAL, StandardScaler(), clone(FOREST)), "pipeline", np.asarray),
+    (make_pipeline(PRODUCT, LogisticRegression()), "pipeline", np.asarray),
+    (SVC(gamma=3), "kernel", np.asarray),  # too narrow for a power series
     (LogisticRegression(), "brute", np.asarray),
     (LogisticRegression(), "batched", np.asarray),
     (LogisticRegression(), "batched", sparse.csr_array),
@@ -52,5 +63,5 @@ def test_extra_rows_give_their_values(model, name, container):
         for method in methods:
             expected = getattr(model, method)(container(mixed))
             np.testing.assert_allclose(found[method][group, repeat], expected, atol=1e-9)
-    assert algorithm.name == name
+    assert algorithm.name.startswith(name)
     assert algorithm.request.table.n_rows == 60

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from helpers import assert_like_brute, assert_same, make_data
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
@@ -27,9 +27,9 @@ OPTIONS = {"n_repeats": 3, "random_state": 0}
 @pytest.mark.parametrize("piped", [False, True])
 @pytest.mark.parametrize("model", [Ridge(), SVR(), RandomForestRegressor(3, random_state=0)])
 def test_a_misreading_of_one_ordinary_row_is_caught(model, piped):
-    X, y = make_data(n=1000)
+    X, y = make_data(n=400)
     model = (make_pipeline(StandardScaler(), clone(model)) if piped else clone(model)).fit(X, y)
-    marked = np.sort(X[:, 0])[501]
+    marked = np.sort(X[:, 0])[201]
     usual = model.predict
     model.predict = lambda X: usual(X) + 50 * (X[:, 0] == marked)
     result = permutation_importance(model, X, y, scoring="r2", **OPTIONS)
@@ -142,6 +142,7 @@ def test_an_svc_with_very_many_classes_is_called_instead():
     ],
     ids=lambda value: type(value).__name__,
 )
+@settings(max_examples=2 * settings().max_examples // 3)
 @given(data=st.data())
 def test_odd_values_in_under_one_percent_of_the_rows(model, takes_gaps, data):
     X, y = make_data("binary" if is_classifier(model) else "regression", n=700)

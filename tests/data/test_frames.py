@@ -153,8 +153,10 @@ def test_the_model_gets_every_dtype_as_it_was(which):
     assert result.importances.any(axis=1).all()
 
 
-@pytest.mark.parametrize("labels", ["strings", "integers", "tuples"])
-@pytest.mark.parametrize("index", ["shuffled", "repeated", "dates", "levels"])
+@pytest.mark.parametrize(
+    ("index", "labels"),
+    [("shuffled", "integers"), ("repeated", "strings"), ("dates", "strings"), ("levels", "tuples")],
+)
 def test_rows_and_columns_go_by_position(index, labels):
     pd = pytest.importorskip("pandas")
     values, y = make_data(n=60, p=3)

@@ -18,11 +18,13 @@ from permimp._data.probe import another_batch, probes
 from permimp._models.wrappers import chain, flatten, is_frozen, is_pipeline, kind_of
 from permimp._utils.arrays import Array, ranges
 from permimp._utils.errors import Declined
+from permimp._utils.memory import Share, items_per_chunk
 
 # In place of the source of an output that does not have exactly one:
 CONSTANT = -1
 MIXED = -2
 
+_LARGE_BATCH = 2**14  # rows
 _MOST_PROBED = 2**12  # rows
 
 _ONE_TO_ONE = {
@@ -110,6 +112,11 @@ def transform(steps: list[Any], X: Any) -> Any:
     for step in steps:
         X = step.transform(X)
     return X
+
+
+def rows_at_once(table: Table, row_bytes: float, share: Share) -> int:
+    """Count the rows for one call of the steps, which may hold far more than they return."""
+    return min(items_per_chunk(row_bytes, share), max(table.n_rows, _LARGE_BATCH))
 
 
 def cut_pipeline(model: Any, table: Table) -> PipelineCut:

@@ -23,10 +23,17 @@ import numpy as np
 from permimp._data import Move, Table, as_table
 from permimp._data.comparing import Comparer
 from permimp._data.probe import another_batch, draw_origins, rows_from, without_index
-from permimp._models.pipelines.cut import CONSTANT, MIXED, ColumnMap, PipelineCut, transform
+from permimp._models.pipelines.cut import (
+    CONSTANT,
+    MIXED,
+    ColumnMap,
+    PipelineCut,
+    rows_at_once,
+    transform,
+)
 from permimp._utils.arrays import Array, slices
 from permimp._utils.errors import Declined
-from permimp._utils.memory import Share, items_per_chunk
+from permimp._utils.memory import Share
 from permimp._utils.workers import stop_if_cancelled
 
 _SPARE_BITS = 3  # so that a mixed output seldom spells a code by chance
@@ -101,7 +108,7 @@ class _Experiments:
         self._comparer = Comparer(self.transformed)
         self._own = self._comparer.reference
         row_bytes = max(table.row_bytes, 8 * table.n_columns) + self.transformed.row_bytes
-        self._batch_rows = max(_LEAST_BATCH, items_per_chunk(row_bytes, Share.BLOCK))
+        self._batch_rows = max(_LEAST_BATCH, rows_at_once(table, row_bytes, Share.BLOCK))
         self._n_strides = min(table.n_columns, _MOST_STRIDES)
         self._most_walks = min(_MOST_WALKS, self._batch_rows // (self._n_strides + 1))
 

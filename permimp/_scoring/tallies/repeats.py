@@ -1,3 +1,0 @@
-from permimp._scoring.tallies.scores import RowTally
-
-__all__ = ["RowTally"]
