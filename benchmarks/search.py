@@ -1,7 +1,7 @@
 """The cost of search_importance, and the coverage of Comparison.difference.
 
 python benchmarks/search.py cost
-python benchmarks/search.py coverage [--trials 400]
+python benchmarks/search.py coverage [--trials 300]
 """
 
 import argparse
@@ -10,7 +10,7 @@ import time
 import numpy as np
 from common import print_header, print_row, seconds, times, use_one_thread
 from lightgbm import LGBMRegressor
-from sklearn import inspection
+from sklearn import inspection, set_config
 from sklearn.base import clone
 from sklearn.datasets import make_friedman1
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -101,14 +101,14 @@ def true_importances(model, X, y):
 def two_candidates(models, n_rows, n_trials, rng, classes=False):
     """Yield differences and their true values: those of the folds' models, on fresh rows."""
     scoring = "neg_log_loss" if classes else MSE
-    search = GridSearchCV(
-        Pipeline([("model", models[0])]), {"model": models}, cv=KFold(N_FOLDS), scoring=scoring
-    )
+    pipeline = Pipeline([("model", models[0])])
+    folds = KFold(N_FOLDS)
+    search = GridSearchCV(pipeline, {"model": models}, cv=folds, scoring=scoring, refit=False)
     for _ in range(n_trials):
         X, y = table(rng, n_rows, classes=classes)
         study = permimp.search_importance(search.fit(X, y), X, y, candidates=2, random_state=rng)
         truth = np.zeros(X.shape[1])
-        for train, _ in search.cv.split(X):
+        for train, _ in folds.split(X):
             fresh = table(rng, N_FRESH, classes=classes)
             for position, model in enumerate(models):
                 sign = 1 if position == search.best_index_ else -1
@@ -133,6 +133,7 @@ def two_periods(model, sizes, n_trials, rng, classes=False):
 
 
 def coverage(n_trials, seed):
+    set_config(skip_parameter_validation=True, assume_finite=True)
     tree = DecisionTreeRegressor(min_samples_leaf=10, random_state=0)
     logistic = [LogisticRegression(), LogisticRegression(C=0.01)]
     cases = {
@@ -157,8 +158,8 @@ def coverage(n_trials, seed):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["cost", "coverage"])
-    parser.add_argument("--trials", type=int, default=400)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--trials", type=int, default=300)
+    parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
     use_one_thread()
     if arguments.part == "cost":

@@ -19,6 +19,8 @@ from permimp._utils.arrays import Array
 from permimp._utils.checks import check_choice
 from permimp._utils.errors import listing
 
+_CLEAR = 4  # standard errors above 0
+_SHARE_IF_CLEAR = 0.85  # tuned by simulation, with 5 folds
 _LONGEST_TITLE = 40  # letters of a result's name, in the heading of a difference
 _ABOUT_SEARCH = (
     "These candidates of a search were fitted on the same folds. A feature's importance is how "
@@ -158,7 +160,8 @@ class Comparison(Mapping[Any, ImportanceResult]):
         first = _errors_of_groups(self[a], in_first)
         second = _errors_of_groups(self[b], in_second)
         if self._of_search:
-            return _paired_errors(first, second)
+            shares = _needed_shares(self[a], self[b])[in_first]
+            return _paired_errors(first, second, shares)
         if _have_different_rows(self[a], self[b]):
             return _added_errors(first, second)
         return Errors(missing_because=_SHARED_ROWS)
@@ -409,12 +412,25 @@ def _errors_of_groups(result: ImportanceResult, groups: list[int]) -> Errors:
     return Errors.gather([result._errors] * len(groups), groups)
 
 
-def _paired_errors(first: Any, second: Any) -> Errors:
+def _needed_shares(first: ImportanceResult, second: ImportanceResult) -> Array:
+    """Return how much of the paired variance counts, for each group of two candidates.
+
+    It allows for the training rows that folds share, which matters most to a group near 0.
+    """
+    is_clear = np.zeros(len(first.names), dtype=bool)
+    for result in first, second:
+        if len(result.folds) > 1 and result.standard_error is not None:
+            is_clear |= result.importances_mean > _CLEAR * result.standard_error
+    return np.where(is_clear, _SHARE_IF_CLEAR, 1)
+
+
+def _paired_errors(first: Any, second: Any, shares: Array) -> Errors:
     batches = np.stack([first.batches, second.batches], axis=1)
     dofs = np.column_stack([first.dof, second.dof])
     error, dof, skew = np.transpose(list(map(difference_error, batches, dofs)))
-    unbounded = np.isinf(first.standard_error + second.standard_error)
-    return Errors(standard_error=np.where(unbounded, np.inf, error), dof=dof, skew=skew)
+    both = first.standard_error + second.standard_error  # either may be infinite, or withheld
+    error = np.where(np.isfinite(both), error * np.sqrt(shares), both)
+    return Errors(standard_error=error, dof=dof, skew=skew)
 
 
 def _added_errors(first: Any, second: Any) -> Errors:
