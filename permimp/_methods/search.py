@@ -141,15 +141,13 @@ def search_importance(
         trainer = Trainer.of(record.estimator(position), data, params)
         one = Refits.of(trainer, metrics, options, measured, all_columns)
         refits.append(replace(one, scores_parts_alone=True).expecting(len(chosen) * len(folds)))
-    best = refits[0]
-    best.check([test for _, test in folds])
 
     with Runner.open(workers) as run:
         # The best candidate is fitted first, so that other rows are refused before the long work.
         models: list[Sequence[Any]] = [()] * len(chosen)
         if are_own:
-            models[0] = run(best.trainer.fit, [train for train, _ in folds])
-            _check_rows(record, chosen[0], best.trainer, folds, models[0])
+            models[0] = refits[0].fit_each(folds, run)
+            _check_rows(record, chosen[0], refits[0].trainer, folds, models[0])
         by_candidate = cross_validate_each(refits, measured, folds, rng, run, models)
 
     if scoring is None:

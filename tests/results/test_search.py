@@ -143,9 +143,9 @@ def test_a_search_with_several_metrics(scoring, refit, asked, metric):
 
 
 def test_other_metrics_and_stratified_folds():
-    search = searched(LogisticRegression(), {"C": [1, 1e-4]}, y > 1)
+    search = searched(LogisticRegression(), {"fit_intercept": [True, False]}, y > 1)
     studies = search_importance(search, X, y > 1, scoring=["accuracy", "neg_log_loss"])
-    assert list(studies["neg_log_loss"]) == ["C=1"]
+    assert list(studies["neg_log_loss"]) == ["fit_intercept=True"]
     assert_allclose(baselines(studies["accuracy"]), search.best_score_)
 
 
