@@ -46,9 +46,13 @@ def standardised_ranks(numbers: Array) -> Array:
 def column_ranks(table: Table) -> Array:
     """Return standardised ranks, which are 0 in a column that is constant or holds labels."""
     ranks = np.zeros((table.n_rows, table.n_columns), order="F")
-    for j in range(table.n_columns):
-        if (numbers := column_numbers(table, j)) is not None:
-            ranks[:, j] = numbers.reshape(table.n_rows, -1).mean(axis=1)
+    native = table.native
+    if type(native) is np.ndarray and native.shape == ranks.shape and native.dtype.kind in "fiub":
+        ranks[:] = native
+    else:
+        for j in range(table.n_columns):
+            if (numbers := column_numbers(table, j)) is not None:
+                ranks[:, j] = numbers.reshape(table.n_rows, -1).mean(axis=1)
     for part in slices(table.n_columns, max(1, _RANKED_AT_ONCE // table.n_rows)):
         ranks[:, part] = standardised_ranks(ranks[:, part])
     return ranks

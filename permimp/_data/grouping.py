@@ -20,6 +20,9 @@ NEAR_COPY = 0.9  # an association that counts however few the rows are
 _PAIRS_AT_ONCE = 2**20
 _ENOUGH_ROWS = 2000  # they give an association to within about 0.04
 _MOST_COLUMNS = 5000  # in one search for clusters, whose time and memory grow with its square
+_TIGHT = 0.7  # a looser cluster must stand apart from its surroundings
+_CONTRAST = 1.8  # its mean association, over that at which it joins the next cluster
+_GROWTH = 1.15  # so that a few stray columns do not count as the next cluster
 _CHANCE = 0.05  # that a given column seems to go with any of the others, if it goes with none
 
 
@@ -69,9 +72,10 @@ def find_clusters(
 ) -> list[list[str]]:
     """Gather the groups whose association is beyond chance, and at least ``least``.
 
-    Every name is in one cluster, perhaps alone. ``n_labels`` counts the independent units, if rows
-    are not such. To keep this cheap, a long table is judged by a fixed sample of its rows, and a
-    very wide one is searched in stretches of columns.
+    A loose cluster must also stand apart from the others. Every name is in one cluster, perhaps
+    alone. ``n_labels`` counts the independent units, if rows are not such. To keep this cheap, a
+    long table is judged by a fixed sample of its rows, and a very wide one is searched in
+    stretches of columns.
     """
     if table.n_rows > _ENOUGH_ROWS and len(groups) > 1:
         rows = np.random.default_rng(0).choice(table.n_rows, _ENOUGH_ROWS, replace=False)
@@ -87,8 +91,7 @@ def find_clusters(
             stretch = as_table(table.select(columns))
             leaves = [columns.searchsorted(leaf) for leaf in leaves]
         tree = association_tree(stretch, leaves)
-        needed = np.maximum(least, chance * _relative_spread(tree))
-        tree[:, 2] = 1 - tree[:, 2] + ROUNDING < needed  # a height of 1 parts the two sides
+        tree[:, 2] = ~_is_in_cluster(tree, chance, least)  # a height of 1 parts the two sides
         clusters += [[names[k] for k in cluster] for cluster in cut_tree(tree, 0.5)]
     return clusters
 
@@ -100,20 +103,42 @@ def _chance_association(n_rows: int, n_columns: int) -> float:
     return min(float(t / np.sqrt(dof + t**2)), NEAR_COPY)
 
 
-def _relative_spread(tree: Array) -> Array:
-    """Return for each join how far chance moves its association, if 1 is that for two columns.
+def _is_in_cluster(tree: Array, chance: float, least: float) -> Array:
+    """Mark the joins that make a cluster, or lie within one."""
+    n_leaves = len(tree) + 1
+    sides = tree[:, :2].astype(int)
+    joins = 1 - tree[:, 2] + ROUNDING
+    counts = np.append(np.ones(n_leaves), tree[:, 3])
+    sums = [1.0] * n_leaves  # of the associations within each node, with those on the diagonal
+    across = 2 * counts[sides].prod(axis=1) * joins
+    for (left, right), added in zip(sides.tolist(), across.tolist(), strict=True):
+        sums.append(sums[left] + sums[right] + added)
 
-    It is a mean over pairs of columns, so it moves as the means of the two sides do. The variance
-    of such a mean is the mean association within the side.
-    """
-    counts = [1.0] * (len(tree) + 1)
-    sums = counts.copy()  # of the associations within each node
-    for left, right, height, count in tree.tolist():
-        across = 2 * counts[int(left)] * counts[int(right)] * (1 - height)
-        sums.append(sums[int(left)] + sums[int(right)] + across)
-        counts.append(count)
-    variances = np.array(sums) / np.square(counts)
-    return np.sqrt(variances[tree[:, :2].astype(int)].prod(axis=1))
+    # A join is a mean over pairs, so chance moves it only as far as the means of its two sides.
+    variances = np.array(sums) / counts**2
+    is_beyond_chance = joins >= np.maximum(least, chance * np.sqrt(variances[sides].prod(axis=1)))
+
+    # Where all columns go together somewhat, any loose cut is arbitrary, and mixes good and bad.
+    within = (sums - counts)[n_leaves:] / (counts * (counts - 1))[n_leaves:]
+    is_distinct = (joins >= _TIGHT) | (within >= _CONTRAST * _next_joins(tree))
+
+    is_inside = np.append(np.zeros(n_leaves, dtype=bool), is_beyond_chance & is_distinct)
+    for node in reversed(range(len(tree))):
+        if is_inside[n_leaves + node]:
+            is_inside[sides[node]] = True
+    return is_inside[n_leaves:]
+
+
+def _next_joins(tree: Array) -> Array:
+    """Return the association at which each node joins more than a few strays, or else 0."""
+    n_leaves = len(tree) + 1
+    parents = np.full(2 * n_leaves, len(tree))  # as rows of the tree; the root's is past the end
+    parents[tree[:, :2].astype(int)] = np.arange(len(tree))[:, None]
+    counts = np.append(tree[:, 3], np.inf)
+    above = np.arange(len(tree))
+    while (is_small := counts[above] < _GROWTH * tree[:, 3]).any():
+        above[is_small] = parents[n_leaves + above[is_small]]
+    return np.append(1 - tree[:, 2], 0)[above]
 
 
 def correlated_groups(

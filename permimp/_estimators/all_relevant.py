@@ -9,7 +9,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from permimp._data import Dataset, Groups, Move, as_table, resolve_groups
 from permimp._data.grouping import NEAR_COPY, find_clusters
-from permimp._data.groups import unique_names
+from permimp._data.groups import name_group, unique_names
 from permimp._engine.reporting import deliver
 from permimp._estimators.base import set_apart
 from permimp._estimators.refitting import RefittingSelector, SelectionJob
@@ -38,6 +38,7 @@ _NARROWING = 4  # each fit on the way to the shortlist has this many times fewer
 _MOST_AT_ALPHA = 100  # for one group on the list, alpha falls in proportion above this many
 _MOST_AT_JOINT_ALPHA = 10  # for the whole list, it falls with the cube above this many
 _MOST_PER_ROW = 4  # with more groups, the best few fit any y
+_NO_BETTER_THAN_CHANCE = 0.5  # as the p-value of all groups together
 
 _SHORTLIST_NOTE = (
     "This round fitted only the kept groups and a shortlist, so the others have importance 0."
@@ -74,9 +75,9 @@ class AllRelevantSelector(RefittingSelector):
         are never shuffled, so a feature that only repeats them may be dropped.
     feature_groups : "auto", list, dict, function or None, default="auto"
         Columns that are kept or dropped together. Those in no group stand alone, and groups may
-        not overlap. ``"auto"`` gathers the clusters whose association is beyond chance. It
-        must also reach rows / (rows + columns), held between 0.3 and 0.9, so a long table has only
-        its near copies joined.
+        not overlap. ``"auto"`` gathers the clusters whose association is beyond chance, and
+        reaches rows / (rows + columns), held between 0.3 and 0.9. So a long table has only its
+        near copies joined. Below 0.7, a cluster must also stand apart from the other columns.
     scoring : "auto", str, scorer or None, default="auto"
         One metric. ``"auto"`` is as in ``PermutationImportance``.
     cv : None, int, splitter or iterable of splits
@@ -177,7 +178,8 @@ class AllRelevantSelector(RefittingSelector):
         n_labels = None if data.labels is None else data.labels.n_labels
         clusters = find_clusters(table, candidates, least=least, n_labels=n_labels)
         clusters += [[name] for name in always_kept]
-        return resolve_groups(clusters, table, data.names)
+        members = [np.concatenate([columns[name] for name in cluster]) for cluster in clusters]
+        return dict(zip(unique_names(map(name_group, clusters)), members, strict=True))
 
     def _select(self, job: SelectionJob) -> tuple[dict[str, int], dict[str, Any]]:
         job = replace(job, refits=job.refits.expecting(_USUAL_MEASUREMENTS))
@@ -219,12 +221,15 @@ class _Rounds:
 
     results: list[ImportanceResult] = field(default_factory=list)
     confirmed: dict[str, int] = field(default_factory=dict)
-    has_signal: bool = False  # some group, or all of them together, has been significant
+    joint_p_value: float = np.nan  # of all groups together, in the first round
+
+    @property
+    def has_signal(self) -> bool:
+        return bool(self.confirmed) or self.joint_p_value <= _PLAIN_ALPHA
 
     def add(self, result: ImportanceResult, passed: Iterable[str]) -> None:
         for name in passed:
             self.confirmed[name] = len(self.results)
-            self.has_signal = True
         self.results.append(result)
 
     def when_decided(self, by_round: Sequence[Array]) -> Array:
@@ -256,10 +261,11 @@ def _play_rounds(job: SelectionJob, alpha: float, max_rounds: int) -> _Rounds:
         # tol is relative to the largest importance, which must not be that of all groups.
         together = is_open & (job.refits.options.tol is None)
         result, joint_p_value = _measure(job, np.ones_like(is_open), together)
+        if not rounds.results:
+            rounds.joint_p_value = joint_p_value
         p_values[is_open] = _p_values(result)[is_open]
         is_new = correct(p_values, "bh") <= alpha
         if joint_p_value <= _PLAIN_ALPHA:
-            rounds.has_signal = True
             is_new |= _is_above_floor(result.importances_mean) & (p_values <= _PLAIN_ALPHA)
         new = [names[k] for k in np.flatnonzero(is_open & is_new)]
         is_open &= ~is_new
@@ -297,7 +303,8 @@ def _confirm_by_shortlist(job: SelectionJob, rounds: _Rounds, alpha: float) -> N
     is_kept = np.array([name in rounds.confirmed for name in names])
     size = len(names) - len(rounds.confirmed)
     is_too_wide = size > _MOST_PER_ROW * job.cv.data.table.n_rows
-    if size < _LEAST_OPEN or (is_too_wide and not rounds.has_signal):
+    is_hopeless = is_too_wide or rounds.joint_p_value > _NO_BETTER_THAN_CHANCE
+    if size < _LEAST_OPEN or (is_hopeless and not rounds.has_signal):
         return
     limit = alpha * min(1, _MOST_AT_ALPHA / size)
     joint_limit = alpha * (_MOST_AT_JOINT_ALPHA / size) ** 3
@@ -333,7 +340,8 @@ def _confirm_by_shortlist(job: SelectionJob, rounds: _Rounds, alpha: float) -> N
 def _measure(job: SelectionJob, fitted: Array, together: Array) -> tuple[ImportanceResult, float]:
     """Fit and measure some groups, in new folds. Both arrays mark groups.
 
-    Return a result with all groups, and the p-value of those that are also shuffled ``together``.
+    Return a result with all groups, and the p-value of those that are also shuffled ``together``,
+    which is NaN if there are none.
     """
     names = list(job.groups)
     groups = {names[k]: job.groups[names[k]] for k in np.flatnonzero(fitted)}
@@ -341,7 +349,7 @@ def _measure(job: SelectionJob, fitted: Array, together: Array) -> tuple[Importa
         joint = {names[k]: job.groups[names[k]] for k in np.flatnonzero(together)}
         groups[unique_names([*names, "all open groups"])[-1]] = columns_of(joint)
     result = job.refits.cross_validate(groups, job.cv.draw(job.rng), job.rng, job.run)
-    joint_p_value = _p_values(result)[-1] if together.any() else 1.0
+    joint_p_value = _p_values(result)[-1] if together.any() else np.nan
     everything = {name: columns.tolist() for name, columns in job.groups.items()}
     return pick_groups([result], everything), joint_p_value
 

@@ -104,6 +104,14 @@ def test_with_few_labels_chance_reaches_further():
     assert len(clusters_of(X, n_labels=8)) > 17
 
 
+def test_a_loose_cluster_must_stand_apart():
+    X = blocks(500, 3, 4, 0.55)
+    assert len(clusters_of(X, least=0.3)) == 3
+    shared = np.random.RandomState(1).randn(500, 1)  # it adds more between blocks than within
+    assert len(correlated_groups(0.9 * shared + blocks(500, 3, 4, 0.3), 0.5)) == 3
+    assert len(clusters_of(0.9 * shared + blocks(500, 3, 4, 0.3))) == 12
+
+
 def test_many_rows_do_not_make_a_weak_association_count():
     X = blocks(3000, 2, 3, 0.3)
     assert len(clusters_of(X)) == 6
