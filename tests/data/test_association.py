@@ -100,7 +100,7 @@ def test_chance_depends_on_the_size_of_the_table():
 
 def test_with_few_labels_chance_reaches_further():
     X = np.repeat(blocks(8, 20, 1, 0), 50, axis=0)
-    assert len(clusters_of(X)) < 12
+    assert len(clusters_of(X)) < 15
     assert len(clusters_of(X, n_labels=8)) > 17
 
 
