@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from permimp._data import Move, Table
+from permimp._data import Move, Table, one_row_per_code
 from permimp._models.model import Model
 from permimp._models.wrappers import flatten, unwrap
 from permimp._utils.arrays import Array, Outputs, slices
@@ -256,13 +256,6 @@ class Algorithm(ABC):
     def output_bytes(self) -> int:
         """The size of the outputs for one row."""
         return sum(max(8, outputs[:1].nbytes) for outputs in self.unshuffled.values())
-
-
-def one_row_per_code(donor_codes: Array) -> Array:
-    """Return, for each code, one of the rows that have it."""
-    rows = np.empty(donor_codes.max() + 1, dtype=np.int32)
-    rows[donor_codes] = np.arange(len(donor_codes))
-    return rows
 
 
 def tiles(n_groups: int, n_repeats: int, n_trials: int) -> Iterator[tuple[slice, slice]]:

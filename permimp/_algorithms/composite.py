@@ -15,13 +15,12 @@ from permimp._algorithms.base import (
     Unknown,
     assemble,
     donors_of,
-    one_row_per_code,
     tiles,
 )
 from permimp._algorithms.checked import MODEL_LOCK, CheckedAlgorithm, compare_outputs, moves_of
 from permimp._algorithms.links import lead
 from permimp._algorithms.pipeline import Choose, donor_bytes
-from permimp._data import Table, as_table, combine_codes
+from permimp._data import Table, as_table, combine_codes, one_row_per_code
 from permimp._data.probe import another_batch, probes
 from permimp._models.composites import LAYOUTS, Answer, Wrapper
 from permimp._models.model import Model

@@ -12,7 +12,7 @@ from permimp._data.dataset import (
     take_rows,
 )
 from permimp._data.groups import Groups, resolve_groups
-from permimp._data.table import Mixer, Move, Table, combine_codes, factorize
+from permimp._data.table import Mixer, Move, Table, combine_codes, factorize, one_row_per_code
 
 __all__ = [
     "Dataset",
@@ -29,6 +29,7 @@ __all__ = [
     "factorize",
     "find_named_column",
     "label_codes",
+    "one_row_per_code",
     "rank_correlations",
     "resolve_groups",
     "take_rows",

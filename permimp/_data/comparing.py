@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from permimp._data.dataset import as_table
-from permimp._data.table import Table
+from permimp._data.table import Table, one_row_per_code
 from permimp._utils.arrays import Array, slices
 from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.rounding import TRANSFORMED_VALUES
@@ -62,13 +62,18 @@ class Comparer:
         others = np.setdiff1d(np.arange(table.n_columns), self._label_columns)
         if len(others):
             values[:, others] = as_table(table.select(others)).numeric()
-        codes = self._label_codes
+        # Reading labels is slow, so only one row is read for each.
+        codes = {j: table.codes(np.array([j])) for j in self._label_columns}
+        examples = {j: one_row_per_code(codes[j]) for j in self._label_columns}
+        rows = np.unique(np.concatenate(list(examples.values())))
+        few = table.take(rows)
+        known = self._label_codes
         for j in self._label_columns:
-            labels = table.column(j).astype(object)
-            labels[table.is_missing(j)] = None
-            for label in set(labels):
-                codes.setdefault(label, len(codes))
-            values[:, j] = np.fromiter(map(codes.get, labels), float, len(labels))
+            labels = few.column(j).astype(object)
+            labels[few.is_missing(j)] = None
+            labels = labels[rows.searchsorted(examples[j])]
+            numbers = np.array([known.setdefault(label, len(known)) for label in labels])
+            values[:, j] = numbers[codes[j]]
         return values
 
     def differences(self, first: Any, second: Any) -> Any:

@@ -150,23 +150,32 @@ class PandasTable(FrameTable):
     def _series(self, j: int) -> Any:
         return nw.from_native(self._columns[j].rename("values"), series_only=True)
 
+    # narwhals takes a fraction of a millisecond for each column, so the usual ones go without it.
+
     def holds_numbers(self, j: int) -> bool:
-        return not _is_text(self._columns[j]) and super().holds_numbers(j)
+        column = self._columns[j]
+        return _is_numbers(column) or (not _is_text(column) and super().holds_numbers(j))
 
     def column(self, j: int) -> Array:
-        return super().column(j) if self._array is None else self._array.column(j)
+        if self._array is not None:
+            return self._array.column(j)
+        column = self._columns[j]
+        return column.to_numpy() if _is_array(column) else super().column(j)
 
     def is_missing(self, j: int) -> Array:
         if self._array is not None:
             return self._array.is_missing(j)
         column = self._columns[j]
-        return np.asarray(column.array.isna()) if _is_text(column) else super().is_missing(j)
+        is_usual = _is_array(column) or _is_text(column)
+        return np.asarray(column.array.isna()) if is_usual else super().is_missing(j)
 
     def levels(self, j: int) -> list[Any] | None:
-        return super().levels(j) if self._array is None else None
+        if self._array is not None or _is_array(self._columns[j]) or _is_text(self._columns[j]):
+            return None
+        return super().levels(j)
 
     def _column_codes(self, j: int) -> Array:
-        if self._array is not None:
+        if self._array is not None or _is_array(self._columns[j]):
             return factorize(self.column(j))
         column = self._columns[j]
         if _is_text(column):
@@ -222,13 +231,21 @@ class PandasTable(FrameTable):
         return self.native.to_numpy() if self.is_numeric else super().numeric()
 
 
+def _is_numbers(column: Any) -> bool:
+    return isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiub"
+
+
+def _is_array(column: Any) -> bool:
+    return _is_numbers(column) or column.dtype == object
+
+
 def _is_text(column: Any) -> bool:
     return str(column.dtype) in ("str", "string")
 
 
 def _moved(column: Any, rows: Array, index: Any = None) -> Any:
     """Take rows of a pandas column. Naming its dtype stops pandas from guessing another."""
-    if index is None and isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiub":
+    if index is None and _is_numbers(column):
         return column.to_numpy().take(rows)
     if index is None and _is_text(column):
         return column.array.take(rows)

@@ -145,9 +145,9 @@ def factorize(values: Array) -> Array:
     if values.dtype != object:
         return np.unique(values, return_inverse=True)[1]
     items = values.tolist()
-    keys = items if set(map(type, items)) == {str} else map(_key, items)
-    seen: dict[Any, int] = {}
-    return np.array([seen.setdefault(key, len(seen)) for key in keys], dtype=np.intp)
+    keys = items if set(map(type, items)) == {str} else list(map(_key, items))
+    codes = {key: code for code, key in enumerate(dict.fromkeys(keys))}
+    return np.fromiter(map(codes.__getitem__, keys), np.intp, len(keys))
 
 
 def _key(value: Any) -> Any:
@@ -158,6 +158,13 @@ def _key(value: Any) -> Any:
     except TypeError:
         return id(value)
     return type(value), value
+
+
+def one_row_per_code(codes: Array) -> Array:
+    """Return, for each code, one of the rows that have it."""
+    rows = np.empty(codes.max() + 1, dtype=np.int32)
+    rows[codes] = np.arange(len(codes))
+    return rows
 
 
 def combine_codes(codes: Iterable[Array], n_rows: int) -> Array:

@@ -14,7 +14,6 @@ from permimp._algorithms.base import (
     OutputRequest,
     Unknown,
     donors_of,
-    one_row_per_code,
 )
 from permimp._algorithms.checked import MODEL_LOCK, compare_outputs
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
@@ -22,7 +21,7 @@ from permimp._algorithms.trees import lightgbm, scikit, xgboost
 from permimp._algorithms.trees.catboost import reader as catboost
 from permimp._algorithms.trees.format import SPLIT_WORDS, Ensemble, Packed, link, pack_values
 from permimp._algorithms.trees.inputs import category_columns
-from permimp._data import Table, combine_codes
+from permimp._data import Table, combine_codes, one_row_per_code
 from permimp._data.probe import rows_of_special_values
 from permimp._models.wrappers import prediction_kind
 from permimp._utils.arrays import LANES, Array, slices
