@@ -13,7 +13,6 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from permimp._data import Dataset, Groups, Table, resolve_groups
-from permimp._data.grouping import find_clusters
 from permimp._data.partitions import Partitions
 from permimp._engine.errors import note_on_training_rows, without_errors
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
@@ -21,7 +20,7 @@ from permimp._engine.partitions import PartitionedRows
 from permimp._engine.reporting import deliver
 from permimp._engine.shuffling import measure_shuffles, with_every_class
 from permimp._estimators.base import BaseSelector, set_apart
-from permimp._estimators.selection import Selection, by_column, find_stand_ins
+from permimp._estimators.selection import Selection, by_column, clusters_of, find_stand_ins
 from permimp._methods.oob import measure_out_of_bag
 from permimp._models.bagging import check_bagged
 from permimp._models.columns import ColumnsChanged
@@ -219,12 +218,7 @@ class PermutationImportance(BaseSelector):
         all_groups = resolve_groups(self.feature_groups, data.table, data.names, complete=True)
         always_kept, candidates = set_apart(self.always_keep, all_groups, self.estimator, data)
         self._selection.check(len(candidates))
-
-        clusters = []
-        if self._selection.is_auto:
-            n_labels = None if data.labels is None else data.labels.n_labels
-            found = find_clusters(data.table, candidates, n_labels=n_labels)
-            clusters = [names for names in found if len(names) > 1]
+        clusters = clusters_of(data, candidates) if self._selection.is_auto else []
 
         with Runner.open(workers, shares_workers=True, shown=self._mode == "folds") as run:
             if self._mode == "prefit":
@@ -241,7 +235,8 @@ class PermutationImportance(BaseSelector):
                 models = refits.fit_each(folds, run) if clusters else []
                 measure = partial(_measure_in_folds, refits, folds, models, rng, run)
 
-            result = measure(_with_time(options, 1 - _CLUSTER_TIME * bool(clusters)), candidates)
+            share = 1 - _CLUSTER_TIME if clusters else 1
+            result = measure(_with_time(options, share), candidates)
             measure_clusters = partial(measure, _with_time(options, _CLUSTER_TIME))
             stand_ins = find_stand_ins(result, candidates, clusters, measure_clusters)
         if self._mode == "folds":

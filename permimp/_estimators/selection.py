@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from permimp._data import Groups
+from permimp._data import Dataset, Groups
+from permimp._data.grouping import find_clusters
 from permimp._refitting.loop import columns_of
 from permimp._results.importance import ImportanceResult
 from permimp._results.noise import above_noise, clusters_above_noise
@@ -92,6 +93,13 @@ class Selection:
         finite = means[np.isfinite(means)]
         centre = np.mean(finite) if relative["centre"] == "mean" else np.median(finite)
         return float(relative["factor"] or 1) * float(centre)
+
+
+def clusters_of(data: Dataset, groups: Groups) -> list[list[str]]:
+    """Name the members of each cluster of two or more correlated groups."""
+    n_labels = None if data.labels is None else data.labels.n_labels
+    found = find_clusters(data.table, groups, n_labels=n_labels)
+    return [names for names in found if len(names) > 1]
 
 
 def find_stand_ins(

@@ -15,7 +15,7 @@ from permimp._data import Dataset, Groups, Move, as_table
 from permimp._engine.errors import LEAST_ROWS
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.measurement import Series
-from permimp._engine.reporting import meaning_of
+from permimp._engine.reporting import NOISE, meaning_of
 from permimp._engine.shuffling import measure_shuffles, with_every_class
 from permimp._models.model import Model, classes_of
 from permimp._models.wrappers import RESPONSES, is_search, score_owner
@@ -39,6 +39,7 @@ from permimp.samplers import Conditional, Shuffle, Within
 
 _LEAST_SHARE_OF_Y = 0.5  # of its variance, that the parts must hold for an R² of their own
 _LEAST_OF_CLASS = 2  # rows in each part, for the standard error of a rank metric
+_NEED_EVERY_CLASS = ("decision_function", "predict_log_proba")  # in each fold's model
 
 _SCORED_TOGETHER = (
     "A held-out part is too small or too uniform to be scored alone, so the predictions of all "
@@ -164,7 +165,9 @@ class HeldOut:
         if isinstance(options.sampler, Within):
             options = replace(options, sampler=fixed_labels(options.sampler, self.data))
         results = self._shuffle(inputs, groups, replace(options, tol=None), seed, Series(), donors)
-        return [replace(widen_for_training(r, folds), notes=[_SCORED_TOGETHER]) for r in results]
+        for result in results:
+            result.notes = [_SCORED_TOGETHER, *([NOISE] if NOISE in result.notes else [])]
+        return [widen_for_training(result, folds) for result in results]
 
     def check(self, options: ShuffleOptions, folds: Folds) -> None:
         """Refuse, before any fit, what does not suit these parts."""
@@ -367,15 +370,19 @@ class _OutOfFold:
         self._is_id = np.array([False, *(name in ids for name in groups)])
 
         self.classes_ = self._models[0].classes
+        self._lacks_a_class = False
         if isinstance(self.classes_, np.ndarray):
             self.classes_ = np.unique(np.concatenate([model.classes for model in self._models]))
+            self._lacks_a_class = any(len(m.classes) < len(self.classes_) for m in self._models)
 
     def numbers(self) -> Array:
         """Return its X for all its rows, without any shuffle."""
         return np.repeat(np.arange(len(self.rows), dtype=np.int32)[:, None], len(self._columns), 1)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_models") or name not in (*RESPONSES, "__sklearn_tags__"):
+        if name not in (*RESPONSES, "__sklearn_tags__"):
+            raise AttributeError(name)
+        if name in _NEED_EVERY_CLASS and self._lacks_a_class:
             raise AttributeError(name)
         method = getattr(self._models[0].core, name)  # or the error, if the models lack it
         if name not in RESPONSES:

@@ -27,13 +27,55 @@ _HELD_CONSTANT = "held at one value"
 
 
 @dataclass(frozen=True)
+class Subset:
+    """The columns that a model gets. ``constants`` is one row like X, with values for the rest."""
+
+    kept: Array  # in ascending order
+    constants: Any = None
+
+    def of(self, table: Table) -> Any:
+        """Return the model's input."""
+        if not len(self.kept) and self.constants is None:
+            return np.empty((table.n_rows, 0))
+        if self.constants is None:
+            return table.select(self.kept)
+        return hold_constant(table, _left_out(table, self.kept), as_table(self.constants))
+
+    def take(self, data: Dataset, rows: Array) -> Dataset:
+        """Return some rows of the data, as the model gets them."""
+        if len(self.kept) == data.table.n_columns:
+            return data.take(rows)
+        table = as_table(self.of(data.table.take(rows)))
+        names = [data.names[j] for j in self.kept] if self.constants is None else data.names
+        return replace(data.take(rows, table=table), names=names)
+
+    def place(self, groups: Groups) -> Groups:
+        """Find groups of the kept columns in the model's input."""
+        if self.constants is not None:
+            return groups
+        return {name: self.kept.searchsorted(columns) for name, columns in groups.items()}
+
+
+class Fitted(NamedTuple):
+    """A model, and the columns that it was fitted on."""
+
+    model: Any
+    subset: Subset
+
+
+def columns_of(groups: Groups) -> Array:
+    """Return the columns of some groups, in ascending order."""
+    return np.unique(np.concatenate([np.arange(0), *groups.values()]))
+
+
+@dataclass(frozen=True)
 class FoldTask:
     """One fit, and one measurement of it."""
 
     trainer: Trainer
     train: Array
     kept: Array  # the columns that the model may learn from
-    measure: Callable[["Fitted", Workers], Any]
+    measure: Callable[[Fitted, Workers], Any]
     model: Any = None  # if the caller has fitted it already
 
 
@@ -76,7 +118,7 @@ def fit_and_measure(tasks: Sequence[FoldTask], run: Runner) -> Iterator[Any]:
     return run.track(outcomes, len(tasks))
 
 
-def _fit(task: FoldTask) -> "Fitted":
+def _fit(task: FoldTask) -> Fitted:
     if task.model is not None:
         return Fitted(task.model, Subset(task.kept))
     return fit_subset(task.trainer, task.kept, task.train)
@@ -84,48 +126,6 @@ def _fit(task: FoldTask) -> "Fitted":
 
 def _do_both(task: FoldTask) -> Any:
     return task.measure(_fit(task), Workers())
-
-
-@dataclass(frozen=True)
-class Subset:
-    """The columns that a model gets. ``constants`` is one row like X, with values for the rest."""
-
-    kept: Array  # in ascending order
-    constants: Any = None
-
-    def of(self, table: Table) -> Any:
-        """Return the model's input."""
-        if not len(self.kept) and self.constants is None:
-            return np.empty((table.n_rows, 0))
-        if self.constants is None:
-            return table.select(self.kept)
-        return hold_constant(table, _left_out(table, self.kept), as_table(self.constants))
-
-    def take(self, data: Dataset, rows: Array) -> Dataset:
-        """Return some rows of the data, as the model gets them."""
-        if len(self.kept) == data.table.n_columns:
-            return data.take(rows)
-        table = as_table(self.of(data.table.take(rows)))
-        names = [data.names[j] for j in self.kept] if self.constants is None else data.names
-        return replace(data.take(rows, table=table), names=names)
-
-    def place(self, groups: Groups) -> Groups:
-        """Find groups of the kept columns in the model's input."""
-        if self.constants is not None:
-            return groups
-        return {name: self.kept.searchsorted(columns) for name, columns in groups.items()}
-
-
-class Fitted(NamedTuple):
-    """A model, and the columns that it was fitted on."""
-
-    model: Any
-    subset: Subset
-
-
-def columns_of(groups: Groups) -> Array:
-    """Return the columns of some groups, in ascending order."""
-    return np.unique(np.concatenate([np.arange(0), *groups.values()]))
 
 
 def fit_subset(trainer: Trainer, kept: Array, rows: Array) -> Fitted:

@@ -184,6 +184,16 @@ def test_donors_from_all_rows_have_the_known_answer(algorithm):
     assert_allclose(result.importances[0, 0], np.mean(shuffled**2) - np.mean(errors**2))
 
 
+def test_frames_get_the_same_donors(frame):
+    X, y = visits()
+    table = frame({"age": X[:, 0], "dose": X[:, 1], "id": np.char.add("p", PATIENTS.astype(str))})
+    model = with_encoded_id(Ridge(tol=1e-12))
+    options = {"cv": [(np.arange(10, 120), np.arange(10))]}
+    result = measured(model, table, y, **options)
+    assert_same(result, measured(model, X, y, groups=PATIENTS, **options), 1e-6)
+    assert result.importances[0].all()
+
+
 def test_donors_from_all_rows_serve_any_scorer_and_given_folds():
     X, y = visits()
     X = X[:, :2]
@@ -242,7 +252,7 @@ def test_leave_one_out(make):
 
 def test_leave_one_out_scores_all_predictions_together():
     X, y = linear_table(20)
-    result = measured(Ridge(), X, y, cv=LeaveOneOut(), n_repeats="exact", tol=None)
+    result = measured(Ridge(), X, y, cv=LeaveOneOut(), n_repeats="exact")
     predicted = cross_val_predict(Ridge(), X, y, cv=LeaveOneOut())
     slopes = [Ridge().fit(X[train], y[train]).coef_[0] for train, _ in LeaveOneOut().split(X)]
     shuffled = predicted + slopes * (X[:, :1] - X[:, 0])  # donors × rows
