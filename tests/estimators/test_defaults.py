@@ -122,8 +122,9 @@ def result_of(means, errors=None):
     [
         ([5, 3, 0, -2], None, [0]),
         ([np.inf, np.nan, -np.inf, 1], None, [0, 3]),
-        ([1, 5, 3, -2], [0.1, 5, 3, 2], [0, 1]),
-        ([5, -1, -2, -50], [4, 1, 1, 50], [0]),  # one erratic value sets no floor
+        ([1, 5, 3, -2, 0], [0.1, 5, 2, 2, 2], [0, 1]),
+        ([5, -1, -2, -50, 0], [4, 1, 1, 50, 1], [0]),  # one erratic value sets no floor
+        ([9, 1, 0.5], [1, 1, 1], [0]),  # no value is negative
     ],
 )
 def test_what_stands_out_from_noise(means, errors, kept):
