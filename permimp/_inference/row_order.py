@@ -208,6 +208,8 @@ def _sorted_runs(values: Array) -> Array | None:
     if has_order and ((firsts[1:] > firsts[:-1]).all() or (firsts[1:] < firsts[:-1]).all()):
         return starts
     # A few classes may also follow one another in any order, each in a single run.
+    if firsts.dtype.kind == "f" and (firsts != firsts.round()).any():
+        return None
     are_few = len(firsts) <= min(_MOST_CLASSES, len(values) // 2)
     return starts if are_few and len(np.unique(firsts)) == len(firsts) else None
 

@@ -13,7 +13,7 @@ from math import comb
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, stats
 from sklearn.base import is_classifier
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.model_selection import KFold
@@ -32,8 +32,9 @@ _CHECKED_ROWS = 2000
 _FEWEST_TEST_ROWS = 20
 _TINY_RESIDUAL = 1e-3  # in standard deviations of the group
 _N_TREES = 10
+_ROWS_PER_LEAF = 8
 _COLUMNS_PER_SPLIT = 20
-_CLEAR_SIGN = 3  # standard errors
+_CLEAR_SIGN = 2.5  # standard errors
 
 # For least squares:
 _MOST_ROWS = 10_000  # the terms are chosen on so many rows, and computed for so many at a time
@@ -64,22 +65,32 @@ def similar_rows(
         cells = _cut_into_cells(np.zeros((len(targets), 1)), order, cell_size)
         return cells, np.zeros(cells.max() + 1)
 
+    checked = order[:_CHECKED_ROWS]
     standardised = _unit_spread(targets - targets.mean(axis=0))
     if model is None:
-        predicted = fitted = fit_in_sample(others, standardised, order).round(_PREDICTION_DIGITS)
+        fitted, products = _fit_in_sample(others, standardised, order)
+        predicted = fitted = fitted.round(_PREDICTION_DIGITS)
     else:
         predicted = _unit_spread(_predict_in_folds(model, others, targets, seed))
+        products = np.zeros((len(checked), 0))
         centred = predicted - predicted.mean(axis=0)
         fitted = centred @ _inverse(centred.T @ centred) @ (centred.T @ standardised)
     cells = _cut_into_cells(predicted, order, cell_size)
 
-    residuals = (standardised - fitted).round(_RESIDUAL_DIGITS)
-    if _is_predictable(others, residuals, order, seed):
+    # What a shuffle moves is how a row differs from its cell, so that must be unpredictable.
+    residuals = standardised - fitted
+    stack = sparse.hstack if sparse.issparse(others) else np.hstack
+    unexplained = _less_cell_means(residuals, cells)[checked].round(_RESIDUAL_DIGITS)
+    if _is_predictable(stack([others[checked], products]), unexplained, seed):
         return cells, np.full(cells.max() + 1, np.nan)
-    sizes = np.bincount(cells)
-    centres = np.transpose([np.bincount(cells, values) / sizes for values in fitted.T])
-    spreads = np.bincount(cells, np.square(fitted - centres[cells]).sum(axis=1)) / (sizes - 1)
+    squares = np.square(_less_cell_means(fitted, cells)).sum(axis=1)
+    spreads = np.bincount(cells, squares) / (np.bincount(cells) - 1)
     return cells, spreads / (spreads + residuals.var(axis=0).sum() + _ROUNDING)
+
+
+def _less_cell_means(values: Array, cells: Array) -> Array:
+    means = np.transpose([np.bincount(cells, column) for column in values.T])
+    return values - (means / np.bincount(cells)[:, None])[cells]
 
 
 def _cut_into_cells(predicted: Array, order: Array, cell_size: int) -> Array:
@@ -94,14 +105,16 @@ def _unit_spread(values: Array) -> Array:
     return values / np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1)
 
 
-def _is_predictable(others: Any, residuals: Array, order: Array, seed: int) -> bool:
-    """Test whether extra trees, fitted on two thirds of some rows, predict the last third."""
-    checked = order[:_CHECKED_ROWS]
-    test, train = np.split(checked, [len(checked) // 3])
+def _is_predictable(others: Any, residuals: Array, seed: int) -> bool:
+    """Test whether extra trees, fitted on two thirds of these rows, predict the last third."""
+    others = sparse.csr_matrix(others) if sparse.issparse(others) else others
+    test, train = np.split(np.arange(len(residuals)), [len(residuals) // 3])
     if len(test) < _FEWEST_TEST_ROWS or residuals.std(axis=0).max() < _TINY_RESIDUAL:
         return False
     share = min(1.0, _COLUMNS_PER_SPLIT / others.shape[1])
-    trees = ExtraTreesRegressor(_N_TREES, min_samples_leaf=3, max_features=share, random_state=seed)
+    trees = ExtraTreesRegressor(
+        _N_TREES, min_samples_leaf=_ROWS_PER_LEAF, max_features=share, random_state=seed
+    )
     trees.fit(others[train], residuals[train, 0] if residuals.shape[1] == 1 else residuals[train])
     predicted = trees.predict(others[test]).reshape(len(test), -1)
     # The mean of these is the covariance of the predictions and the residuals.
@@ -159,15 +172,19 @@ class Factor(NamedTuple):
 Term = tuple[Factor, ...]  # the product of its factors; with none, it is the intercept
 
 
-def fit_in_sample(others: Any, targets: Array, order: Array) -> Array:
-    """Return the fitted values of standardised ``targets``. ``order`` shuffles the rows."""
+def _fit_in_sample(others: Any, targets: Array, order: Array) -> tuple[Array, Array]:
+    """Return the fitted values of standardised ``targets``. ``order`` shuffles the rows.
+
+    Also return the ranks of the chosen products in the checked rows, since trees seldom find one.
+    """
     sample = np.sort(order[:_MOST_ROWS])
     columns = _screen(others[sample], targets[sample])
     basis = _Basis(_dense(others[sample][:, columns]))
-    terms = _widen(basis.choose(targets[sample]))
+    chosen = basis.choose(targets[sample])
+    terms = _widen(chosen)
     parts = list(slices(len(targets), _MOST_ROWS))
 
-    def design(rows: slice) -> Array:
+    def design(rows: slice | Array, terms: list[Term] = terms) -> Array:
         return basis.design(terms, basis.standardise(_dense(others[rows][:, columns])))
 
     gram = np.zeros((len(terms), len(terms)))
@@ -177,7 +194,10 @@ def fit_in_sample(others: Any, targets: Array, order: Array) -> Array:
         gram += values.T @ values
         moments += values.T @ targets[rows]
     coefficients = _inverse(gram) @ moments
-    return np.concatenate([design(rows) @ coefficients for rows in parts])
+    products = design(order[:_CHECKED_ROWS], [term for term in chosen if len(term) > 1])
+    return np.concatenate([design(rows) @ coefficients for rows in parts]), stats.rankdata(
+        products, axis=0
+    )
 
 
 def _dense(values: Any) -> Array:

@@ -111,6 +111,12 @@ def test_a_panel_without_groups_gets_about_the_errors_by_label(kind):
     assert 0.6 < ratio < 1.6
 
 
+def test_a_column_that_is_constant_in_a_few_runs_is_not_taken_as_sorted():
+    X, y = panel()
+    X[:, 1] = np.repeat([0.3, -1.2, 0.8, 1.5, -0.4], 200)
+    assert measure(X, y + 3 * X[:, 1])._errors.dof[1] < 64
+
+
 def test_labels_count_from_five_and_fewer_give_no_errors():
     X, y = panel()
     assert_allclose(measure(X, y, groups=PATIENTS % 5)._errors.dof, 4)

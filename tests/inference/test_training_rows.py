@@ -18,7 +18,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, SVR
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
-from permimp import permutation_importance, segment_importance
+from permimp import PermutationImportance, permutation_importance, segment_importance
 from permimp._data import Dataset
 from permimp._models.training_rows import was_fitted_on
 
@@ -144,7 +144,8 @@ def test_errors_are_withheld_unless_forced(options):
 def test_the_other_ways_in():
     rows = X[TRAIN], y[TRAIN]
     segments = segment_importance(FOREST, *rows, TRAIN % 2)
-    assert all(result.standard_error is None for result in segments.values())
+    selector = PermutationImportance(FOREST, cv="prefit").fit(*rows)
+    assert all(result.standard_error is None for result in [*segments.values(), selector.result_])
     assert not permutation_importance(FOREST, X[NEW], y[NEW]).notes
     search = GridSearchCV(DecisionTreeRegressor(), {"max_depth": [5]}, cv=2).fit(*rows)
     assert "search_importance" in permutation_importance(search, *rows).notes[-1]
