@@ -5,6 +5,9 @@ python benchmarks/sweep.py [--all] [model ...]
 Each job gets as many rows as keep scikit-learn busy for a little over half a second. That is the
 hardest size, since our fixed costs weigh most there. The script prints the jobs under 0.9×, or with
 --all every job, and takes under three minutes. Times are those of the processor.
+
+A model that has no fast path is called once more than by scikit-learn, for the check by a real
+shuffle. With 10 shuffles in all, that alone makes 0.92×, so such jobs lie on either side of 0.9×.
 """
 
 import sys

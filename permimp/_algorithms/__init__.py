@@ -98,7 +98,8 @@ def _candidates(
     request: OutputRequest, families: dict[str, Choose], choose_for_parts: Choose
 ) -> dict[str, Choose]:
     """List the algorithms to try in turn."""
-    candidates = {**families, "composite": partial(_composite, choose=choose_for_parts)}
+    composite: Choose = partial(_composite, choose=choose_for_parts)
+    candidates = {**families, "composite": composite}
     if is_pipeline(request.model.core):
         return {"pipeline": partial(pipeline_algorithm, choose=choose_for_parts), **candidates}
     return candidates

@@ -148,9 +148,10 @@ def _widest_array(model: Model) -> int:
     sizes = [len(model.classes) if model.classes is not None else 1]
     for step in flatten(model.core):
         fitted = dict(getattr(unwrap(step), "__dict__", {}))
-        sizes += [
-            max(a.shape) for a in fitted.values() if isinstance(a, np.ndarray) and a.ndim == 2
-        ]
+        if fitted.get("_tree") is not None:  # neighbours in a search tree are met one at a time
+            continue
+        arrays = [value for value in fitted.values() if isinstance(value, np.ndarray)]
+        sizes += [max(array.shape) for array in arrays if array.ndim == 2]
         sizes.append(fitted.get("n_features_in_") or 1)
     return max(sizes)
 

@@ -45,8 +45,8 @@ from permimp._utils.memory import Share
 
 # The job must have this many predictions for each row that the experiments would transform.
 _WORTH_TRACING = 3
-# The experiments' own work counts too, if X holds plain numbers and the whole model may be cheap.
-_OWN_WORK = 1.3
+# And so many times more if the whole model may be cheap, since comparing the outputs then counts.
+_IF_CHEAP = 2.3
 
 Choose = Callable[[OutputRequest], Algorithm]
 
@@ -76,10 +76,9 @@ def _traced_by_experiment(request: OutputRequest, choose: Choose, at_any_size: b
     if not n_traced:
         raise Declined(problem)
     is_cheap = request.table.is_numeric and _is_cheap(steps[-1])
-    least = _WORTH_TRACING * (1 + _OWN_WORK * is_cheap) * rows_to_trace(request.table)
-    if at_any_size:
-        least = 0
-    elif request.n_predictions < least:
+    factor = _WORTH_TRACING * (_IF_CHEAP if is_cheap else 1)
+    least = 0 if at_any_size else factor * rows_to_trace(request.table)
+    if request.n_predictions < least:
         raise Unknown(f"{problem}, and the job is too small to repay tracing it")
 
     traced = steps[:n_traced]

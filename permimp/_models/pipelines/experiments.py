@@ -118,9 +118,8 @@ class _Experiments:
             self._take_first_look()
             sources, suspects = self._trace()
         except _TooManyFeeders:
-            self._check_batch(
-                another_batch(self._table, min(self._table.n_rows // 2, _LEAST_BATCH))
-            )
+            count = min(self._table.n_rows // 2, self._batch_rows)
+            self._check_batch(another_batch(self._table, count))
             return np.full(self.transformed.n_columns, MIXED), np.arange(self._table.n_columns)
 
         n_odd = min(_MOST_ODD_ROWS, self._batch_rows)
