@@ -27,7 +27,7 @@ from permimp._results.attribution import Attribution
 from permimp._results.comparison import Comparison, compare, plot_comparison
 from permimp._results.importance import ImportanceResult
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AllRelevantSelector",

@@ -1,1 +1,1 @@
-"""The one loop, one measurement, and folds: fit on each part, measure, and pool."""
+"""One measurement: choose an algorithm, plan the tasks, run them and verify the outcome."""
