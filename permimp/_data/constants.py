@@ -18,7 +18,7 @@ def typical_row(table: Table, columns: Array, rows: Array) -> Table:
     row = table.take(_donor(table, columns, rows))
     if len(columns) == 1:
         return row
-    # That donor was chosen for the first column. Gaps and texts in the others need their own.
+    # That donor was chosen for the first column. Missing values and texts need their own.
     for j in columns:
         if row.is_missing(j).any() or isinstance(row.column(j)[0], str):
             column = np.array([j])
@@ -28,11 +28,11 @@ def typical_row(table: Table, columns: Array, rows: Array) -> Table:
 
 
 def _donor(table: Table, columns: Array, rows: Array) -> Array:
-    """Among the rows with the fewest gaps in the columns, pick one with a typical first value."""
-    gaps = np.zeros(table.n_rows, dtype=int)
+    """Among the rows with the fewest missing values, pick one with a typical first value."""
+    n_missing = np.zeros(table.n_rows, dtype=int)
     for j in columns:
-        gaps += table.is_missing(j).reshape(table.n_rows, -1).any(axis=1)
-    rows = rows[gaps[rows] == gaps[rows].min()]
+        n_missing += table.is_missing(j).reshape(table.n_rows, -1).any(axis=1)
+    rows = rows[n_missing[rows] == n_missing[rows].min()]
     values = table.column(columns[0])[rows]
     place = 0
     if values.dtype.kind in "fiu" and values.ndim == 1:

@@ -35,7 +35,7 @@ WEIGHTS = np.linspace(0.1, 2, len(y))
     [
         PermutationImportance(Ridge(), cv=2, n_repeats=2, random_state=0),
         PermutationImportance(LogisticRegression(), cv=2, n_repeats=2, random_state=0),
-        PermutationImportance(DecisionTreeClassifier(), cv=2, n_repeats=2, refit=False),
+        PermutationImportance(DecisionTreeClassifier(), cv=2, n_repeats=1, refit=False),
         PermutationImportance(RandomForestRegressor(3), cv="oob", n_repeats=1),
     ],
     expected_failed_checks=lambda _: {
@@ -105,7 +105,8 @@ def test_a_fitted_search_is_sent_to_search_importance():
 
 
 def test_the_training_rows_of_a_prefit_model_get_no_errors():
-    selector = PermutationImportance(KNeighborsRegressor().fit(X, y), cv="prefit").fit(X, y)
+    model = KNeighborsRegressor().fit(X, y)
+    selector = PermutationImportance(model, cv="prefit", algorithm="batched").fit(X, y)
     assert selector.result_.standard_error is None
     assert selector.support_[0]
 

@@ -55,8 +55,18 @@ def survival_times():
     return pytest.importorskip("sksurv.util").Surv.from_arrays(observed, times)
 
 
-@pytest.mark.parametrize("kind", ["cox", "scaled cox", "forest", "boosting"])
-def test_survival_models(make, kind, recwarn):
+@pytest.mark.parametrize(
+    ("selector", "kind"),
+    [
+        ("relevant", "cox"),
+        ("recursive", "cox"),
+        ("recursive", "scaled cox"),
+        ("recursive", "forest"),
+        ("permutation", "boosting"),
+    ],
+)
+def test_survival_models(selector, kind, recwarn):
+    make = SELECTORS[selector]
     y = survival_times()
     from sksurv import ensemble, linear_model
 

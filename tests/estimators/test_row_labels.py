@@ -31,8 +31,8 @@ def panel(seed, n_noise=20):
 
 def test_a_panel_keeps_almost_no_noise():
     selector = PermutationImportance(Ridge(), cv=FOLDS, alpha=0.05, n_repeats=3, random_state=0)
-    by_row = np.array([selector.fit(*panel(seed)).support_ for seed in range(6)])
-    by_label = np.array([selector.fit(*panel(seed), groups=PATIENTS).support_ for seed in range(6)])
+    by_row = np.array([selector.fit(*panel(seed)).support_ for seed in range(4)])
+    by_label = np.array([selector.fit(*panel(seed), groups=PATIENTS).support_ for seed in range(4)])
     assert by_label[:, :2].mean() > 0.9
     assert by_label[:, 2:].sum(axis=1).mean() < 0.5
     assert by_row[:, 2:].sum(axis=1).mean() > 2

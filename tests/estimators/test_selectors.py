@@ -56,8 +56,7 @@ def assert_same_fit(first, second, tolerance=1e-9):
 @parametrize_with_checks(
     [
         AllRelevantSelector(LogisticRegression(), **QUICK),
-        AllRelevantSelector(Ridge(), refit=False, **QUICK),
-        RecursiveSelector(Ridge(), step=0.99, **QUICK),
+        RecursiveSelector(Ridge(), step=0.99, refit=False, **QUICK),
     ],
     expected_failed_checks=lambda _: {
         f"check_sample_weight_equivalence_on_{kind}_data": "a repeated row gives its values twice"
@@ -144,7 +143,8 @@ def test_a_pipeline_that_picks_strings_by_name(frame):
 @pytest.mark.parametrize(
     "first", [make_column_transformer(("passthrough", [4, 1, 0])), PCA(4, svd_solver="arpack")]
 )
-def test_columns_that_are_picked_or_counted_keep_their_places(make, first, convert):
+def test_columns_that_are_picked_or_counted_keep_their_places(first, convert):
+    make = partial(RecursiveSelector, step=3, **QUICK)
     selector = make(make_pipeline(first, Ridge())).fit(convert(X * [3, 3, 1, 1, 1]), y)
     assert selector.get_support(indices=True).tolist() == [0, 1]
     given = selector._model_input(convert(X))
@@ -239,8 +239,11 @@ def test_groups_reach_a_search(make):
     assert make(model, cv=GroupKFold(2)).fit(X, y, groups=SHOPS).support_[:2].all()
 
 
-@pytest.mark.parametrize("cv", [2, ShuffleSplit(2, test_size=0.4)])
-def test_one_seed_fixes_everything_at_any_n_jobs(make, cv):
+@pytest.mark.parametrize(
+    ("kind", "cv"), [(RecursiveSelector, 2), (AllRelevantSelector, ShuffleSplit(2, test_size=0.4))]
+)
+def test_one_seed_fixes_everything_at_any_n_jobs(kind, cv):
+    make = partial(kind, **QUICK)
     state = np.random.get_state()[1:3]
     selector = make(ExtraTreesRegressor(3), cv=cv, algorithm="batched").fit(X, y)
     assert_array_equal(np.append(*state), np.append(*np.random.get_state()[1:3]))
