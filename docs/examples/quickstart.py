@@ -18,12 +18,12 @@ data = load_breast_cancer()
 X_train, X_test, y_train, y_test = train_test_split(
     data.data, data.target, test_size=0.4, random_state=0
 )
-forest = RandomForestClassifier(100, random_state=0).fit(X_train, y_train)
+forest = RandomForestClassifier(200, random_state=0).fit(X_train, y_train)
 
 # Each measurement has three columns: its mean, its error and its worst value. They move together.
 groups = {data.feature_names[k].removeprefix("mean "): [k, k + 10, k + 20] for k in range(10)}
 result = permutation_importance(
-    forest, X_test, y_test, scoring="auto", feature_groups=groups, random_state=0
+    forest, X_test, y_test, scoring="auto", feature_groups=groups, n_repeats=10, random_state=0
 )
 print(result)
 print(f"Algorithm: {result.algorithm}\n")
