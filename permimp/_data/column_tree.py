@@ -39,11 +39,13 @@ class ColumnTree:
         # A node's columns are a stretch of the leaves. Lists for all could take much memory.
         self._leaves = [node.column for node in self.nodes if node.column is not None]
         self._stretches: dict[Node, slice] = {}
+        self.levels: dict[Node, int] = {}  # above the leaves; the nodes of one share no column
         n_left = len(self._leaves)
         for node in reversed(self.nodes):
             stop = self._stretches[node.children[-1]].stop if node.children else n_left
             n_left -= not node.children
             self._stretches[node] = slice(n_left, stop)
+            self.levels[node] = 1 + max(map(self.levels.__getitem__, node.children), default=-1)
 
     def columns(self, node: Node) -> list[int]:
         return sorted(self._leaves[self._stretches[node]])

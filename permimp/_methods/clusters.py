@@ -106,6 +106,8 @@ def _descend(
     waiting = [tree.root]
     while waiting:
         batch = tree.nodes if opens_all else _next_batch(tree, waiting)
+        # One walk of a model's trees serves a run of groups that do not overlap.
+        batch = sorted(batch, key=tree.levels.__getitem__)
         groups = {node.name: np.array(tree.columns(node)) for node in batch}
         series = Series(length=max(1, n_columns / len(batch)))
         results = measure_shuffles(replace(inputs, groups=groups), options, seed, series)
