@@ -207,13 +207,12 @@ TABLES = {
             "5 informative, 5 redundant, 70 noise",
             partial(mixed, informative=5, redundant=5, noise=70),
             n_rows=500,
-            models=("boosting", "forest"),
+            models=("boosting",),
             n_seeds=1,
         ),
         Job("4 signals in 20 near copies, 20 noise", contest_data.near_copies, 500, LINEAR),
         Job("10 real, 70 noise", partial(independent, real=10, noise=70), 1000, LINEAR),
         Job("10 real, 490 noise", partial(independent, real=10, noise=490), 1000, LINEAR, 1),
-        Job("10 real, 990 noise", partial(independent, real=10, noise=990), 1500, LINEAR, 1),
     ),
 }
 
