@@ -15,6 +15,7 @@ from permimp._engine.reporting import deliver
 from permimp._engine.shuffling import measure_shuffles
 from permimp._results.clusters import pick_groups
 from permimp._results.importance import ImportanceResult
+from permimp._utils.arrays import Array
 from permimp._utils.seeds import draw_seed
 from permimp._utils.workers import Workers
 
@@ -101,7 +102,7 @@ def _descend(
     n_columns = inputs.data.table.n_columns
     opens_all = n_columns <= _MOST_IN_FULL
     batches = []
-    sizes = {}  # of each measured node's importance, by metric
+    sizes: dict[Node, Array] = {}  # of each measured node's importance, by metric
     reached = set()
     waiting = [tree.root]
     while waiting:
