@@ -13,7 +13,6 @@ nav:
   - reading.md
   - intervals.md
   - selection.md
-  - contest.md
   - explaining.md
   - methods.md
   - inputs.md

@@ -83,7 +83,8 @@ def permutation_importance(
     feature_groups : list, dict or function, optional
         Columns that move together, by name or position: a list such as ``["age", range(3, 9)]``,
         a dict from a name to such an item, or a function from X to either. Only these groups are
-        measured, and they may overlap. By default each column is a group.
+        measured, and they may overlap. By default each column is a group. An item may also be a
+        compiled regular expression, or a callable such as ``make_column_selector``.
     feature_names : list of str, optional
         Names for the columns of an array.
     groups : array-like, optional
