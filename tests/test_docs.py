@@ -75,7 +75,7 @@ def test_examples(script, capsys):
         runpy.run_path(str(script), run_name="__main__")
     output = capsys.readouterr().out
     assert len(output.splitlines()) > 10
-    assert script.stem != "quickstart" or "Algorithm: trees" in output
+    assert script.stem != "quickstart" or "of 40 noise" in output
 
 
 @pytest.mark.parametrize("name", permimp.__all__)

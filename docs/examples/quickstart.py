@@ -25,8 +25,7 @@ groups = {data.feature_names[k].removeprefix("mean "): [k, k + 10, k + 20] for k
 result = permutation_importance(
     forest, X_test, y_test, scoring="auto", feature_groups=groups, n_repeats=10, random_state=0
 )
-print(result)
-print(f"Algorithm: {result.algorithm}\n")
+print(result, end="\n\n")
 
 
 def drop_noise(name, X, y):

@@ -57,7 +57,7 @@ def attempt(
         algorithm = with_models_ties(calling_the_model(request, [note]))
 
     outcome = work(algorithm)
-    verify(outcome, algorithm.unshuffled)
+    verify(outcome, dict(algorithm.unshuffled))
     return outcome
 
 

@@ -302,12 +302,15 @@ def check_baseline(name: str, score: float) -> None:
 
 def _verify(measurement: Measurement, own: Outputs) -> None:
     """Raise ``Declined`` unless the baselines, and the drops of one shuffle, are the real ones."""
+    _check_baselines_against(measurement, own)
+    own.clear()  # a tall table needs the room
+    if measurement.shuffle is not None:
+        check_shuffle(measurement, *measurement.shuffle)
+
+
+def _check_baselines_against(measurement: Measurement, own: Outputs) -> None:
     algorithm = measurement.algorithm
     known = [metric for metric in measurement.metrics if not metric.opaque]
-
-    if measurement.rows is not None and algorithm.mismatch == "mixing":
-        known = []  # the outputs for the whole table say nothing of those for some rows
-
     for metric in known:
         outputs = own[metric.method]
         if measurement.rows is not None:
@@ -316,9 +319,6 @@ def _verify(measurement: Measurement, own: Outputs) -> None:
             continue
         if _differ(algorithm, metric, metric.baseline, replace(metric, outputs=outputs).baseline):
             raise Declined(f"its baseline {metric.name} differs from that of the model's outputs")
-
-    if measurement.shuffle is not None:
-        check_shuffle(measurement, *measurement.shuffle)
 
 
 def check_shuffle(

@@ -11,7 +11,7 @@ import numpy as np
 from permimp._data import Dataset, Groups, resolve_groups
 from permimp._engine.measurement import check_baseline
 from permimp._engine.reporting import deliver, make_result
-from permimp._inference.standard_errors import Evidence, SamplingVariance
+from permimp._inference.standard_errors import Evidence, SamplingVariance, why_labels_are_too_few
 from permimp._models.rankers import qid_column, with_queries
 from permimp._refitting.fitting import Trainer, check_refittable
 from permimp._refitting.folds import make_folds, without_zero_weights
@@ -107,7 +107,7 @@ def drop_column_importance(
         next(outcomes, None)  # lets joblib finish
 
     by_part = [
-        [_compare(measured, data, *of_metric) for of_metric in zip(*of_part, strict=True)]
+        [_compare(measured, held_out, *of_metric) for of_metric in zip(*of_part, strict=True)]
         for of_part in zip(*scores, strict=True)
     ]
     results = [
@@ -119,14 +119,20 @@ def drop_column_importance(
     return deliver(results, scoring)
 
 
-def _compare(groups: Groups, data: Dataset, full: Score, *without: Score) -> ImportanceResult:
+def _compare(groups: Groups, held_out: HeldOut, full: Score, *without: Score) -> ImportanceResult:
     """Return one part's result for one metric."""
     check_baseline(full.name, full.value)
-    part = data.take(full.rows, table=data.table)
+    data = held_out.data
+    part = data.take(full.rows, table=None if held_out.together else data.table)
     influences = [score.influence for score in (full, *without) if score.influence is not None]
     if len(influences) == 1 + len(without):
         terms = influences[0] - np.array(influences[1:])
-        errors = Errors.of(SamplingVariance.of(terms, terms.shape[1], Evidence.of(part)))
+        sampling = SamplingVariance.of(terms, terms.shape[1], Evidence.of(part))
+        errors = Errors.of(sampling)
+        if held_out.together:  # else the pooling of the parts sees to order and labels
+            errors = Errors.of(sampling, widened=sampling.widened_for_order(part, groups))
+            if reason := why_labels_are_too_few(part.labels):
+                errors = errors.withheld(reason)
     else:
         errors = Errors(
             missing_because=f"drop_column_importance has none for the metric {full.name!r}. "

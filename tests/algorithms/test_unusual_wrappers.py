@@ -55,7 +55,7 @@ def test_scikit_learn_does_not_skip_a_step_that_can_also_resample():
 
     X, y = make_data()
     model = make_pipeline(Halves(), Ridge()).fit(X, y)
-    assert_like_scikit_learn(model, X, y, "pipeline+linear", n_repeats=40)
+    assert_like_scikit_learn(model, X, y, "pipeline+linear", n_repeats=120)
 
 
 def test_the_raw_score_after_a_nested_imbalanced_learn_pipeline():

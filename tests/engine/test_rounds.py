@@ -113,7 +113,7 @@ def test_labels_stay_whole_and_a_rare_class_is_in_every_round():
     assert set(np.bincount(labels[result.rows])) == {0, 20}
 
     is_rare = y > np.quantile(y, 0.99)
-    options = {"scoring": "roc_auc", "tol": 0.6, "random_state": 0}
+    options = {"scoring": "roc_auc", "tol": 1.5, "random_state": 0}
     result = permutation_importance(lambda X: expit(X @ SLOPES), X, is_rare, **options)
     assert 800 <= len(result.rows) < len(X)
     assert is_rare[result.rows].mean() == pytest.approx(0.01, abs=0.001)

@@ -13,6 +13,7 @@ from sklearn.decomposition import PCA
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.inspection import partial_dependence
 from sklearn.linear_model import Lasso, LinearRegression, LogisticRegression, Ridge
+from sklearn.metrics import make_scorer
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import (
@@ -28,6 +29,7 @@ from permimp import ImportanceResult, IncrementalImportance, permutation_importa
 from permimp._data import Dataset
 from permimp._inference.intervals import null_p_values
 from permimp._models.bagging import Bag
+from permimp._scoring.metrics.steadied import capped_log_loss
 
 X, y = make_data(n=90, p=4)
 MSE = "neg_mean_squared_error"
@@ -337,7 +339,9 @@ def test_the_automatic_metric(name):
     model = ensemble.RandomForestClassifier(3, min_samples_leaf=9, random_state=0).fit(X, y > 0)
     result = method(model, X, y > 0, scoring="auto")
     assert result.scoring == "neg_log_loss"
-    assert_same(result, method(model, X, y > 0, scoring="neg_log_loss"))
+    capped = make_scorer(capped_log_loss, greater_is_better=False, response_method="predict_proba")
+    assert_same(result, method(model, X, y > 0, scoring=capped))
+    assert "capped log loss" in repr(result)
 
 
 def test_null_importance_from_coefficients_or_a_function():

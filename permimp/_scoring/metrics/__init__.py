@@ -103,7 +103,9 @@ METRICS = {
     "negative_likelihood_ratio": MetricFacts("negative likelihood ratio", "labels", 0),
     # Probabilities and raw scores
     "log_loss": MetricFacts("log loss", "probabilities", 0, classification.log_loss),
-    "capped_log_loss": MetricFacts("log loss", "probabilities", 0, steadied.capped_log_loss_by_row),
+    "capped_log_loss": MetricFacts(
+        "capped log loss", "probabilities", 0, steadied.capped_log_loss_by_row
+    ),
     "brier_score_loss": MetricFacts(
         "Brier score", "probabilities", 0, classification.brier_score_loss
     ),
