@@ -1,4 +1,8 @@
-"""How many random rows it takes to see what a column holds."""
+"""How many random rows it takes to see what a column holds.
+
+The *rarity* of a column is k if one row in k holds its rare values, such as a flag that is set.
+Where rows are drawn as whole ``labels``, values that lie in a few labels are rarer.
+"""
 
 import numpy as np
 
@@ -6,52 +10,51 @@ from permimp._data.table import Table, factorize
 from permimp._utils.arrays import Array
 
 _SAMPLED_ROWS = 1000  # on which a column's values are counted
-_MOST_LEVELS = 32  # numbers with more values are taken by their size, and the rarer labels as one
+_MOST_LEVELS = 32  # numbers with more values are taken by their size, and the rarer levels as one
 
 
-def column_rarity(table: Table, j: int) -> float:
-    """Return k if one row in k holds the rare values of a column, such as a flag that is set."""
+def column_rarity(table: Table, j: int, labels: Array | None) -> float:
     if not table.is_matrix:
         return 1.0
     values = table.column(j)
     if values.dtype.kind in "fiub" and table.levels(j) is None:
-        return rarity(values)
-    return _of_labels(table.codes(np.array([j])))
+        return rarity(values, labels)
+    return _of_levels(table.codes(np.array([j])), labels)
 
 
-def rarity(values: Array) -> float:
-    """The same for an array, such as y. If it has several columns, the rarest counts."""
+def rarity(values: Array, labels: Array | None) -> float:
+    """Take an array, such as y. If it has several columns, the rarest counts."""
     if values.dtype.names:  # survival times and their events
-        return max(rarity(values[name]) for name in values.dtype.names)
+        return max(rarity(values[name], labels) for name in values.dtype.names)
     if values.ndim > 1:
-        return max(map(rarity, values.reshape(len(values), -1).T))
+        return max(rarity(column, labels) for column in values.reshape(len(values), -1).T)
     if values.dtype.kind not in "fiub":
-        return _of_labels(factorize(values))
+        return _of_levels(factorize(values), labels)
 
     numbers = values.astype(float)
     is_finite = np.isfinite(numbers)
     found = [1.0]
     if not is_finite.all():
-        found.append(_of_labels(is_finite.astype(int)))
-        numbers = numbers[is_finite]
-    if len(numbers):
-        found.append(_kurtosis(numbers) * len(values) / len(numbers))
-    sample = numbers[:: 1 + len(numbers) // _SAMPLED_ROWS]
-    if len(np.unique(sample)) <= _MOST_LEVELS:
-        found.append(_of_labels(factorize(values)))
+        found.append(_of_levels(is_finite.astype(int), labels))
+        numbers[~is_finite] = numbers[is_finite].mean() if is_finite.any() else 0
+    distances = np.abs(numbers - numbers.mean())
+    if distances.any():  # this is the kurtosis, which is 3 for normal numbers
+        found.append(concentration(np.square(distances / distances.max()), labels))
+    if len(np.unique(numbers[:: 1 + len(numbers) // _SAMPLED_ROWS])) <= _MOST_LEVELS:
+        found.append(_of_levels(factorize(values), labels))
     return max(found)
 
 
-def _kurtosis(numbers: Array) -> float:
-    """This is about k if one number in k lies far from the others, and 3 for normal numbers."""
-    distances = np.abs(numbers - numbers.mean())
-    if not distances.any():
-        return 1.0
-    squares = np.square(distances / distances.max())
-    return float(np.square(squares).mean() / squares.mean() ** 2)
+def concentration(amounts: Array, labels: Array | None = None) -> float:
+    """Return about k if one row in k holds all of the amounts."""
+    sums = amounts if labels is None else np.bincount(labels, amounts)
+    return float(len(amounts) * np.square(sums / sums.sum()).sum())
 
 
-def _of_labels(codes: Array) -> float:
-    counts = np.sort(np.bincount(codes))[::-1]
-    counts = np.append(counts[:_MOST_LEVELS], counts[_MOST_LEVELS:].sum())
-    return len(codes) / counts[counts > 0].min()
+def _of_levels(codes: Array, labels: Array | None) -> float:
+    ranks = np.argsort(np.argsort(-np.bincount(codes), kind="stable"))
+    levels = ranks.clip(max=_MOST_LEVELS)[codes]
+    counts = np.bincount(levels)
+    if labels is None:
+        return len(codes) / counts[counts > 0].min()
+    return max(concentration(levels == level, labels) for level in np.flatnonzero(counts))

@@ -13,6 +13,7 @@ from sklearn.metrics import r2_score
 
 from permimp._data import Dataset, as_array
 from permimp._data.partitions import Partitions
+from permimp._engine.errors import note_on_training_rows, without_errors
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.measurement import Measurement, check_baselines, measure
 from permimp._engine.reporting import make_result, meaning_of, notes_of
@@ -56,6 +57,7 @@ class PartitionedRows:
         self._options = options
         self._seed = seed
         self._n_wanted = count_samples(options.max_samples, partitions.n_rows)
+        self._n_fitting = items_per_chunk(partitions.row_bytes, Share.TASK)  # on one machine
         # The sample stays on the workers too. If one is lost, its part is drawn again.
         self._donors = partitions.take(self._draw_donors()).persist()
         self.sample: Dataset = self._donors.compute()
@@ -73,9 +75,27 @@ class PartitionedRows:
 
     def measure(self, inputs: CheckedInputs) -> list[ImportanceResult]:
         """Return one result per metric. ``inputs`` has the rows of the sample."""
+        self._options.check(inputs.scorers, len(inputs.groups), self._partitions.n_rows)
+        return without_errors(self._measure(inputs), self._note_on_training_rows(inputs))
+
+    def _note_on_training_rows(self, inputs: CheckedInputs) -> str:
+        """Let a worker look at all the rows if they fit in its memory, and else at the sample."""
+        import dask
+
+        n_rows = self._partitions.n_rows
+        rows = (
+            self._donors if n_rows > self._n_fitting else self._partitions.take(np.arange(n_rows))
+        )
+        without_rows = dask.delayed(
+            replace(inputs, data=self.sample.take(np.arange(1))), traverse=False
+        )
+        with_rows = dask.delayed(replace)(without_rows, data=rows)
+        options = dask.delayed(self._options, traverse=False)
+        return dask.delayed(note_on_training_rows)(with_rows, options).compute()
+
+    def _measure(self, inputs: CheckedInputs) -> list[ImportanceResult]:
         options = self._options
         n_rows = self._partitions.n_rows
-        options.check(inputs.scorers, len(inputs.groups), n_rows)
         if options.stops_early or self._n_wanted < n_rows or n_rows < _LEAST_ROWS:
             return self._measure_gathered(inputs)
 
@@ -100,9 +120,8 @@ class PartitionedRows:
         n_rows = self._partitions.n_rows
         count = self._n_wanted
         notes = []
-        n_fitting = items_per_chunk(self._partitions.row_bytes, Share.TASK)
-        if count == n_rows and n_rows > n_fitting:
-            count = n_fitting
+        if count == n_rows and n_rows > self._n_fitting:
+            count = self._n_fitting
             notes = [f"It was measured on a random sample of {count:,} of the {n_rows:,} rows."]
         rows = np.sort(np.random.default_rng(self._seed).choice(n_rows, count, replace=False))
         gathered = replace(inputs, data=self._partitions.take(rows).compute())

@@ -20,7 +20,7 @@ import numpy as np
 from tqdm import tqdm
 
 from permimp._data import as_array, factorize
-from permimp._data.rare_values import column_rarity, rarity
+from permimp._data.rare_values import column_rarity, concentration, rarity
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors
@@ -30,6 +30,7 @@ from permimp._utils.errors import listing
 _FIRST_ROWS = 256
 _FIRST_ROWS_IN_TIME = 32  # with max_time, since the first round cannot be cut short
 _LEAST_LABELS = 30  # of ``groups``, in a step
+_LEAST_OF_CLASS = 2  # rows, for a standard error
 _SIGHTINGS = 8  # a group stops only once its rare values should have been seen so often
 _LEAST_SIGHTINGS = 3  # with fewer, its interval has no bounds
 _LONGEST_JUMP = 8  # times the rows; an estimate from far fewer is not trusted
@@ -55,9 +56,11 @@ def measure_in_rounds(
 ) -> list[ImportanceResult]:
     """Return one result per metric, from at most ``n_rows`` rows."""
     clock = _Clock(options.max_time)
-    order = _random_order(inputs, np.random.RandomState(seed))
-    steps = _make_steps(inputs, options, order[:n_rows])
-    rarities = _rarities(inputs)
+    labels = _whole_labels(inputs, options, n_rows)
+    classes = _classes(inputs)
+    order = _random_order(labels, classes, np.random.RandomState(seed))
+    steps = _make_steps(inputs, options, order[:n_rows], labels, classes)
+    rarities = _rarities(inputs, labels)
     progress = _Progress(steps, rarities, options)
     names = list(inputs.groups)
 
@@ -112,27 +115,48 @@ def _largest(means: Array) -> Array:
     return np.where(np.isfinite(means), means, 0).max(axis=-1, keepdims=True).clip(0)
 
 
+def _whole_labels(inputs: CheckedInputs, options: ShuffleOptions, n_rows: int) -> Array | None:
+    """Return the label of each row, unless the labels are too large to be drawn whole.
+
+    Rows are then drawn from all the labels, and each label still counts once in the errors.
+    """
+    labels = inputs.data.labels
+    if labels is None:
+        return None
+    codes = factorize(labels.codes)
+    if any(scorer.takes_groups for scorer in inputs.scorers):  # as for the rows of a query
+        return codes
+    least_rows = min(_LEAST_LABELS / (codes.max() + 1), 1) * len(codes)
+    most_rows = n_rows if options.max_time is None else min(n_rows, _FIRST_ROWS)
+    return codes if least_rows <= most_rows else None
+
+
 def _classes(inputs: CheckedInputs) -> Array:
     """Number the class of each row. Without classes, all rows get 0."""
     data = inputs.data
-    n_rows = data.table.n_rows
-    if isinstance(data.y, dict | None) or as_array(data.y).size != n_rows:
-        return np.zeros(n_rows, dtype=int)
-    y = as_array(data.y).ravel()
-    has_classes = inputs.model.is_classifier or any(
-        scorer.facts is not None and scorer.facts.needs in ("labels", "probabilities", "ranks")
-        for scorer in inputs.scorers
-    )
-    return factorize(y) if has_classes and not y.dtype.names else np.zeros(n_rows, dtype=int)
+    no_classes = np.zeros(data.table.n_rows, dtype=int)
+    if isinstance(data.y, dict | None):
+        return no_classes
+    y = as_array(data.y)
+    facts = [scorer.facts for scorer in inputs.scorers if scorer.facts is not None]
+    of_classes = [fact for fact in facts if fact.needs in ("labels", "probabilities", "ranks")]
+    if y.size != len(y):
+        if any(fact.row_loss is None for fact in of_classes):
+            raise ValueError(
+                "tol and max_time need a metric that has intervals by default, and with several "
+                "labels for each row, this one has none. Save time with max_samples."
+            )
+        return no_classes
+    has_classes = (inputs.model.is_classifier or of_classes) and not y.dtype.names
+    return factorize(y.ravel()) if has_classes else no_classes
 
 
-def _random_order(inputs: CheckedInputs, rng: np.random.RandomState) -> Array:
+def _random_order(labels: Array | None, classes: Array, rng: np.random.RandomState) -> Array:
     """Order the rows so that the first ones hold whole labels, or else each class's share."""
-    labels = inputs.data.labels
     if labels is not None:
-        return np.argsort(rng.permutation(labels.n_labels)[labels.codes], kind="stable")
-    order = rng.permutation(inputs.data.table.n_rows)
-    classes = _classes(inputs)[order]
+        return np.argsort(rng.permutation(labels.max() + 1)[labels], kind="stable")
+    order = rng.permutation(len(classes))
+    classes = classes[order]
     if not classes.any():
         return order
     # Spread the rows of each class evenly between 0 and 1.
@@ -143,18 +167,26 @@ def _random_order(inputs: CheckedInputs, rng: np.random.RandomState) -> Array:
     return order[by_class[np.argsort(places)]]
 
 
-def _make_steps(inputs: CheckedInputs, options: ShuffleOptions, order: Array) -> list[_Step]:
+def _make_steps(
+    inputs: CheckedInputs,
+    options: ShuffleOptions,
+    order: Array,
+    labels: Array | None,
+    classes: Array,
+) -> list[_Step]:
     """Double the rows until they are used up, and then the repeats."""
-    data = inputs.data
-    least = _FIRST_ROWS if options.max_time is None else _FIRST_ROWS_IN_TIME
-    classes = _classes(inputs)[order]
-    counted = np.ones(len(order), bool) if data.weights is None else data.weights[order] > 0
-    for label in np.unique(classes[counted]):  # a score needs a few rows of each class
-        least = max(least, 1 + np.flatnonzero(counted & (classes == label))[:_SIGHTINGS][-1])
+    is_timed = options.max_time is not None
+    least = _FIRST_ROWS_IN_TIME if is_timed else _FIRST_ROWS
+    of_each_class = _LEAST_OF_CLASS if is_timed else _SIGHTINGS
+    weights = inputs.data.weights
+    counted = np.ones(len(order), bool) if weights is None else weights[order] > 0
+    classes = classes[order]
+    for code in np.unique(classes[counted]):
+        least = max(least, 1 + np.flatnonzero(counted & (classes == code))[:of_each_class][-1])
 
     ends = np.arange(1, len(order) + 1)  # where a step may end
-    if data.labels is not None:
-        ends = 1 + np.flatnonzero(np.diff(data.labels.codes[order], append=-1))
+    if labels is not None:
+        ends = 1 + np.flatnonzero(np.diff(labels[order], append=-1))
         least = max(least, ends[:_LEAST_LABELS][-1])
 
     counts = [len(order)]
@@ -172,20 +204,20 @@ class _Rarities(NamedTuple):
     """One row in so many holds the rare values."""
 
     of_groups: Array
-    of_rows: float  # in y or in the weights, which bear on every group
+    of_y: float  # they bear on every group
 
 
-def _rarities(inputs: CheckedInputs) -> _Rarities:
+def _rarities(inputs: CheckedInputs, labels: Array | None) -> _Rarities:
     data = inputs.data
     columns = np.unique(np.concatenate(list(inputs.groups.values())))
     by_column = np.ones(data.table.n_columns)
-    by_column[columns] = [column_rarity(data.table, j) for j in columns]
+    by_column[columns] = [column_rarity(data.table, j, labels) for j in columns]
+    of_groups = np.array([by_column[group].max(initial=1) for group in inputs.groups.values()])
     targets = data.y.values() if isinstance(data.y, dict) else [data.y]
-    others = [as_array(values) for values in (*targets, data.weights) if values is not None]
-    return _Rarities(
-        of_groups=np.array([by_column[group].max(initial=1) for group in inputs.groups.values()]),
-        of_rows=max(map(rarity, others), default=1.0),
-    )
+    of_y = max((rarity(as_array(y), labels) for y in targets if y is not None), default=1.0)
+    # A rare value must also fall on a row that has weight.
+    factor = 1 if data.weights is None else concentration(data.weights)
+    return _Rarities(factor * of_groups, factor * of_y)
 
 
 class _Clock:
@@ -216,7 +248,7 @@ class _Progress:
         self.rarities = rarities
         self._tol = options.tol or 0.0
         self._is_timed = options.max_time is not None
-        least_rows = _SIGHTINGS * np.maximum(rarities.of_groups, rarities.of_rows)
+        least_rows = _SIGHTINGS * np.maximum(rarities.of_groups, rarities.of_y)
         self._least_step = self.sizes.searchsorted(np.minimum(least_rows, self.sizes[-1]))
 
         n_groups = len(rarities.of_groups)
@@ -326,7 +358,9 @@ def _join(inputs: CheckedInputs, progress: _Progress, metric: int) -> Importance
     largest = parts[n_rows.argmax()]
 
     errors = Errors.gather([part._errors for part in parts], progress.place)
-    enough_rows = np.minimum(_LEAST_SIGHTINGS * progress.rarities.of_groups, progress.sizes[-1])
+    rarities = progress.rarities
+    enough_rows = np.maximum(_LEAST_SIGHTINGS * rarities.of_groups, rarities.of_y)
+    enough_rows = np.minimum(enough_rows, progress.sizes[-1])
     if errors.standard_error is not None:  # time ran out before the rare values of these
         unbounded = np.where(n_rows < enough_rows, np.inf, errors.standard_error)
         errors = replace(errors, standard_error=unbounded)

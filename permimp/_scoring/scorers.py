@@ -83,7 +83,10 @@ class Scorer:
             return self
         if self.facts.needs != "probabilities" or not accepts(self.recipe.metric, "labels"):
             return self
-        return as_scorer(self.recipe.make(labels=classes), self.name)
+        options = {"labels": classes}
+        if len(classes) == 2 and accepts(self.recipe.metric, "pos_label"):
+            options["pos_label"] = classes[1]
+        return as_scorer(self.recipe.make(**options), self.name)
 
     def for_model(self, model: Model) -> "Scorer":
         """Let a classifier rank by its probabilities, since its labels are nearly all tied."""

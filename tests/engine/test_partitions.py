@@ -9,6 +9,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
+from sklearn.tree import DecisionTreeRegressor
 
 import permimp
 from permimp import permutation_importance
@@ -110,6 +111,24 @@ def test_errors_allow_for_rows_that_are_like_their_neighbours():
     )
     assert expected.standard_error[0] > 0.05  # about five times that of independent rows
     assert_allclose(found.standard_error, expected.standard_error, rtol=0.4)
+
+
+def test_training_rows_get_no_errors():
+    columns = COLUMNS[:3]
+    tree = DecisionTreeRegressor(max_depth=6, random_state=0).fit(TABLE[columns], TABLE["y"])
+    result = permutation_importance(tree, PARTS[columns], PARTS["y"], n_repeats=1)
+    assert result.standard_error is None
+    assert "fitted on these rows" in result.notes[-1]
+
+
+def test_partitions_of_one_class():
+    table = TABLE.assign(sold=TABLE["sold"] + 1).sort_values("sold", ignore_index=True)
+    model = LogisticRegression().fit(table[["a", "b"]], table["sold"])
+    found, expected = (
+        permutation_importance(model, rows[["a", "b"]], rows["sold"], scoring="neg_brier_score")
+        for rows in (dd.from_pandas(table, npartitions=4), table)
+    )
+    assert found.baseline == pytest.approx(expected.baseline)
 
 
 def test_a_prefit_selector_with_empty_partitions():

@@ -106,6 +106,33 @@ def test_a_rare_level_of_text_is_seen(frame):
     assert result.n_rows[1] >= 8000 > result.n_rows[0]
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("hidden_by", ["groups", "sample_weight"])
+def test_a_flag_in_few_labels_or_few_weighted_rows_is_seen(hidden_by, seed):
+    rng = np.random.RandomState(seed)
+    shops = np.arange(len(X)) // 25
+    flag = shops % 70 == 0 if hidden_by == "groups" else rng.rand(len(X)) < 0.02
+    table = np.column_stack([X[:, 0], flag])
+    given = shops if hidden_by == "groups" else rng.rand(len(X)) < 0.03
+    options = MSE | {"random_state": seed, hidden_by: given}
+    result = permutation_importance(Counting([1, 20]), table, y, tol=0.3, **options)
+    assert result.n_rows[1] == len(X)
+
+
+def test_large_labels_are_sampled_within_where_rows_or_time_are_short():
+    labels = np.arange(len(X)) // 1000
+    options = MSE | {"groups": labels}
+    result = permutation_importance(Counting(), X, y, tol=0.1, max_samples=900, **options)
+    assert len(set(labels[result.rows])) == 10
+    assert_near(result, 2 * SLOPES**2)
+    assert permutation_importance(Counting(), X, y, max_time=1e-9, **options).n_rows.max() == 32
+
+
+def test_several_labels_under_a_rank_metric_name_max_samples():
+    with pytest.raises(ValueError, match="time with max_samples"):
+        permutation_importance(lambda X: X[:, :2], X, X[:, :2] > 3, scoring="roc_auc", tol=0.1)
+
+
 def test_labels_stay_whole_and_a_rare_class_is_in_every_round():
     labels = np.arange(len(X)) % 500
     result = permutation_importance(Counting(), X, y, groups=labels, tol=0.2, **MSE)
