@@ -17,12 +17,13 @@ from permimp._estimators.refitting import RefittingSelector, SelectionJob
 from permimp._estimators.selection import ROUNDING, count_of
 from permimp._inference.standard_errors import LEAST_LABELS
 from permimp._refitting.fitting import check_one_metric
-from permimp._refitting.folds import Folds
+from permimp._refitting.folds import Folds, class_codes
 from permimp._refitting.held_out import HeldOut, Score
 from permimp._refitting.loop import Fitted, FoldTask, fit_and_measure
 from permimp._refitting.refits import Refits
 from permimp._results.charts.selection import draw_curve
 from permimp._results.importance import ImportanceResult
+from permimp._scoring.resolve import scoring_for_any_classes
 from permimp._utils.arrays import Array
 from permimp._utils.checks import check_count, is_integer
 from permimp._utils.seeds import draw_seed
@@ -310,7 +311,7 @@ def _score_sizes(
     trainer = refits.trainer
     inner = [job.cv.split_again(train, job.rng) for train, _ in folds]
     for_scores = HeldOut.of(trainer.estimator, trainer.data, refits.scoring, folds)
-    for_ranks = HeldOut(data=trainer.data, scoring=refits.scoring)
+    for_ranks = HeldOut(data=trainer.data, scoring=_scoring_for_ranks(refits, inner))
     for_ranks.check(refits.options, inner)
     for_ranks = for_ranks.with_donors(trainer.estimator, job.groups, inner, refits.options.sampler)
 
@@ -333,6 +334,16 @@ def _score_sizes(
             refits = refits.after(*results)
             orders = [_best_first(result) for result in results]
     return [FoldCurve.of(scores) for scores in zip(*by_size[::-1], strict=True)]
+
+
+def _scoring_for_ranks(refits: Refits, inner: Folds) -> Any:
+    """ROC AUC needs every class on both sides of an inner split, and a rare one may be missing."""
+    trainer = refits.trainer
+    classes = class_codes(trainer.estimator, trainer.data)
+    has_all = all(len(np.unique(classes[rows])) > classes.max() for pair in inner for rows in pair)
+    if has_all or not str(refits.scoring).startswith("roc_auc"):
+        return refits.scoring
+    return scoring_for_any_classes(trainer.estimator)
 
 
 def _each(steps: Sequence[Callable[..., Any]], fitted: Fitted, workers: Workers) -> list[Any]:

@@ -250,7 +250,7 @@ class FoldSource:
                     return train[last[0]], train[last[1]]
         n_folds = min(DEFAULT_FOLDS, len(train) // LEAST_HELD_OUT)
         folds = default_folds(self.estimator, part, n_folds, rng)
-        first, second = max(folds, key=lambda fold: min(map(n_classes, fold)))
+        first, second = max(folds, key=lambda fold: tuple(map(n_classes, fold)))
         return train[first], train[second]
 
 

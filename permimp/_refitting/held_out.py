@@ -23,7 +23,7 @@ from permimp._refitting.fitting import scorers_before_fit
 from permimp._refitting.folds import Folds, class_codes, single_target, split_target
 from permimp._refitting.loop import Fitted, columns_of
 from permimp._refitting.pooling import join_folds, widen_for_training
-from permimp._refitting.variation import PartSample, hidden_columns, id_columns
+from permimp._refitting.variation import hidden_columns, id_columns
 from permimp._results.clusters import pick_groups
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Meaning
@@ -37,7 +37,7 @@ from permimp._utils.checks import count_samples, is_integer
 from permimp._utils.workers import Workers
 from permimp.samplers import Conditional, Shuffle, Within
 
-_LEAST_SHARE_OF_Y = 0.5  # of its variance, that the parts must hold for an R² of their own
+_MOST_INFLATION = 1.5  # of drops in R², if each part is scored against its own y
 _LEAST_OF_CLASS = 2  # rows in each part, for the standard error of a rank metric
 _NEED_EVERY_CLASS = ("decision_function", "predict_log_proba")  # in each fold's model
 
@@ -306,14 +306,12 @@ def _hidden_variance(data: Dataset, folds: Folds) -> float | None:
     y = single_target(data)
     if y is None or y.dtype.kind not in "fiu" or len(folds) < 2:
         return None
-    sample = PartSample.of(folds, len(y))
-    sample = replace(sample, rows=sample.rows[: len(sample.parts)])
-    values = y[sample.rows, None].astype(float)
-    within, total = sample.variances(values - values.mean())
-    is_constant = any(y[test].min() == y[test].max() for _, test in folds)
-    if not (total > 0 and (is_constant or within < _LEAST_SHARE_OF_Y * total)):
-        return None
     rows = np.concatenate([test for _, test in folds])
+    total = y[rows].var()
+    within = np.array([y[test].var() for _, test in folds])
+    # A part's R² is divided by its own variance, so one narrow part inflates the mean.
+    if not total > 0 or (within.all() and np.mean(total / within) <= _MOST_INFLATION):
+        return None
     weights = None if data.weights is None else data.weights[rows]
     return float(np.cov(y[rows], aweights=weights, ddof=0))
 

@@ -26,6 +26,7 @@ from permimp._scoring.scorers import Recipe, Scorer, accepts, as_scorer, groups_
 from permimp._utils.arrays import Array
 from permimp._utils.errors import listing
 
+_FEW_OF_CLASS = 25  # rows; with fewer, a class's own ROC AUC is mostly noise
 _SCORED_BY_ACCURACY = {
     "catboost.CatBoostClassifier",
     "sklearn.KNeighborsClassifier",
@@ -93,15 +94,23 @@ def auto_scoring(estimator: Any, data: Dataset) -> Any:
     if getattr(tags_of(model), "estimator_type", None) != "classifier":
         return None
     classes = classes_of(model)
-    n_present = factorize(y.ravel()).max() + 1
+    counts = np.bincount(factorize(y.ravel()))
+    n_present = len(counts)
     n_classes = n_present if classes is None else len(classes)
     has_probabilities = hasattr(model, "predict_proba")
     if n_present == n_classes > 1 and (not has_probabilities or _rebalances(model)):
+        if n_classes > 2 and has_probabilities and counts.min() < _FEW_OF_CLASS:
+            return "roc_auc_ovr_weighted"
         if n_classes > 2:
             return "roc_auc_ovr" if has_probabilities else "balanced_accuracy"
         if has_probabilities or hasattr(model, "decision_function"):
             return "roc_auc"
-    if not has_probabilities:
+    return scoring_for_any_classes(model)
+
+
+def scoring_for_any_classes(model: Any) -> Any:
+    """Return a classifier's metric for rows that may lack some of its classes."""
+    if not hasattr(model, "predict_proba"):
         return None
     lineage = {base.__name__ for base in type(final_estimator(model)).__mro__}
     return _CAPPED_LOG_LOSS if lineage & _COUNT_VOTES else _LOG_LOSS

@@ -330,3 +330,33 @@ def test_rows_of_weight_zero_with_a_fitted_model_and_in_drop_column():
     assert_same(measured(model, X, y, weights=weights, cv="prefit"), expected)
     expected = drop_column_importance(model, X[1::2], y[1::2])
     assert_same(drop_column_importance(model, X, y, sample_weight=weights), expected)
+
+
+def test_one_narrow_part_does_not_inflate_r2():
+    rng = np.random.RandomState(0)
+    shops = np.arange(800) // 100
+    levels = np.array([-3, -0.5, 0, 0.2, 0.4, 3, -3.2, 2.8])
+    X = np.column_stack([levels[shops], rng.randn(800)])
+    y = X.sum(axis=1) + rng.randn(800) / 2
+    result = PermutationImportance(Ridge(), random_state=0).fit(X, y, groups=shops).result_
+    assert result.importances_mean[1] == pytest.approx(2 / y.var(), rel=0.2)
+
+
+@pytest.mark.parametrize("n_odd", [1, 2, 5])
+def test_a_few_stray_labels_do_not_spoil_a_balanced_model(n_odd):
+    rng = np.random.RandomState(0)
+    X = rng.randn(400, 5)
+    y = np.where(2 * X[:, 0] + X[:, 1] + rng.randn(400) > 0, "yes", "no")
+    y[5 + 37 * np.arange(n_odd)] = "odd"
+    model = LogisticRegression(class_weight="balanced")
+    selector = RecursiveSelector(model, step=2, n_repeats=2, random_state=0).fit(X, y)
+    assert selector.support_[:2].all()
+
+
+def test_a_class_that_lies_in_one_label_stays_in_the_inner_fit():
+    rng = np.random.RandomState(0)
+    X = rng.randn(400, 3)
+    y = np.where(X[:, 0] + rng.randn(400) / 2 > 0, "yes", "no")
+    y[:12] = "odd"
+    selector = RecursiveSelector(LogisticRegression(class_weight="balanced"), random_state=0)
+    assert selector.fit(X, y, groups=np.arange(400) // 20).support_[0]

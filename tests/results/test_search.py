@@ -200,6 +200,8 @@ def test_weights():
     with config_context(enable_metadata_routing=True):
         model[0].set_fit_request(sample_weight=False)
         model[1].set_fit_request(sample_weight=True).set_score_request(sample_weight=True)
+        if hasattr(model, "set_score_request"):  # the Pipeline of scikit-learn 1.6 asks too
+            model.set_score_request(sample_weight=True)
         routed = searched(model, {"ridge__alpha": [9]}, fit={"sample_weight": weights})
         study = search_importance(routed, X, y, sample_weight=weights)
     assert_allclose(baselines(study) + weighted, routed.best_score_)
