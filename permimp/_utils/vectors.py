@@ -45,6 +45,11 @@ def _in_every_lane(builder: Any, value: Any, count: int) -> Any:
     return builder.shuffle_vector(first, empty, ir.VectorType(_INT32, count)([0] * count))
 
 
+def _are_below(builder: Any, data: Any, start: Any, threshold: Any, count: int) -> Any:
+    values = builder.load(_lanes_at(builder, data, start, count), align=_FLOAT32_BYTES)
+    return builder.fcmp_ordered("<=", values, _in_every_lane(builder, threshold, count))
+
+
 @intrinsic
 def lanes_below(typing: Any, array: Any, start: Any, threshold: Any) -> Any:
     """Return a mask whose bit k is ``array[start + k] <= threshold``."""
@@ -52,8 +57,7 @@ def lanes_below(typing: Any, array: Any, start: Any, threshold: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         array, start, threshold = args
         data = _open(context, builder, signature.args[0], array)
-        values = builder.load(_lanes_at(builder, data, start, LANES), align=_FLOAT32_BYTES)
-        below = builder.fcmp_ordered("<=", values, _in_every_lane(builder, threshold, LANES))
+        below = _are_below(builder, data, start, threshold, LANES)
         return builder.zext(builder.bitcast(below, ir.IntType(LANES)), ir.IntType(_MASK_BITS))
 
     return types.uint64(array, types.uint64, types.float32), generate
@@ -80,6 +84,31 @@ def add_to_lanes(typing: Any, array: Any, start: Any, count: Any, mask: Any, amo
 
     index = types.uint64
     return types.void(array, index, index, index, types.float64), generate
+
+
+@intrinsic
+def choose_bytes(
+    typing: Any, table: Any, to: Any, low: Any, high: Any, array: Any, start: Any, threshold: Any
+) -> Any:
+    """For each k below 64, copy ``table[low + k]`` or ``table[high + k]`` to ``table[to + k]``.
+
+    The first is taken if ``array[start + k] <= threshold``. Return these outcomes as a mask.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        table, to, low, high, array, start, threshold = args
+        table_type, *_, array_type, _, _ = signature.args
+        table_data = _open(context, builder, table_type, table)
+        array_data = _open(context, builder, array_type, array)
+        below = _are_below(builder, array_data, start, threshold, _MASK_BITS)
+        if_low = builder.load(_lanes_at(builder, table_data, low, _MASK_BITS), align=1)
+        if_high = builder.load(_lanes_at(builder, table_data, high, _MASK_BITS), align=1)
+        target = _lanes_at(builder, table_data, to, _MASK_BITS)
+        builder.store(builder.select(below, if_low, if_high), target, align=1)
+        return builder.bitcast(below, ir.IntType(_MASK_BITS))
+
+    index = types.uint64
+    return types.uint64(table, index, index, index, array, index, types.float32), generate
 
 
 @intrinsic

@@ -9,10 +9,12 @@ from numpy.testing import assert_array_equal
 from sklearn import config_context, ensemble
 from sklearn.tree import DecisionTreeRegressor
 
+from permimp._algorithms.links import for_regression
 from permimp._algorithms.trees import READERS
 from permimp._algorithms.trees.algorithm import walker_for
 from permimp._algorithms.trees.compiled import Walker
-from permimp._algorithms.trees.format import LEAF, link, pack_values
+from permimp._algorithms.trees.format import LEAF, SMALL_TREE, Ensemble, link, pack_values
+from permimp._algorithms.trees.plan import make_plan
 from permimp._data import as_table
 from permimp._models.wrappers import kind_of
 
@@ -60,7 +62,7 @@ def assert_walks(trees, owner, n_rows, n_repeats, shared):
             owner[:, None] == g, values[:, donors[g % len(donors), r]], values[:, rows]
         )
         expected[:, g, r] = plain_sums(trees, mixed)
-    for walker in [Walker(trees)] + [walker_for(trees)] * trees.symmetric:
+    for walker in (Walker(trees), walker_for(trees)):
         assert_array_equal(walker.own_sums(values), raw)
         sums = np.empty_like(expected)
         for order in (owner[::-1].copy(), owner):  # nothing may be left from other groups
@@ -79,13 +81,15 @@ def with_missing_values(task, seed, share):
     JOBS,
     st.integers(0, 999),
     st.sampled_from([0, 0.01, 0.3]),
-    st.sampled_from([2, 9, 200]),
+    st.sampled_from([2, 9, 85, 200]),
     st.sampled_from(["regression", "multioutput"]),
 )
 def test_forests(job, seed, share, n_leaves, task):
     X, y = with_missing_values(task, seed, share)
     model = ensemble.ExtraTreesRegressor(3, max_leaf_nodes=n_leaves, random_state=seed).fit(X, y)
-    assert_walks(packed(model, X), **job)
+    trees = packed(model, X)
+    assert trees.are_small == (n_leaves < 200)
+    assert_walks(trees, **job)
 
 
 @given(JOBS, st.integers(0, 999))
@@ -104,14 +108,15 @@ def test_symmetric_trees(job, depth, loss):
     assert_walks(packed(model, X), **job)
 
 
-def test_a_long_chain():
-    n_leaves = 128
+@pytest.mark.parametrize("n_leaves", [SMALL_TREE // 2, SMALL_TREE // 2 + 1])
+def test_a_chain_at_the_limit_of_small_trees(n_leaves):
     # Every column is split once near the top and once near the bottom.
     y = 1.08 ** np.arange(n_leaves)
     X = np.zeros((n_leaves, 64))
     X[np.arange(1, n_leaves), np.arange(1, n_leaves) % 64] = 1 + (np.arange(1, n_leaves) > 64)
     model = DecisionTreeRegressor(random_state=0).fit(X, y)
     assert model.get_depth() > 64
+    assert packed(model, X).are_small == (2 * n_leaves <= SMALL_TREE)
     assert assert_like_brute(model, X, y, "trees").importances.max() > 0.1
 
 
@@ -128,3 +133,24 @@ def test_a_block_that_does_not_fit_in_memory():
     model = ensemble.GradientBoostingRegressor(n_estimators=3).fit(X, y)
     with config_context(working_memory=0.05):
         assert_walks(packed(model, X), [0, 1, 2, 3, 4], 100, 3, True)
+
+
+def test_the_plan_of_the_tree_that_the_docstrings_explain():
+    tree = Ensemble(
+        values=np.array([[50, 12]], dtype=np.float32),  # age and pay
+        sizes=np.array([7]),
+        column=np.array([0, 0, 1, 0, 0, 0, 0]),
+        threshold=np.array([40.0, 0, 9, 30, 0, 0, 0]),
+        left=np.array([2, -1, 4, 6, -1, -1, -1]),
+        right=np.array([1, -1, 3, 5, -1, -1, -1]),
+        missing_left=np.zeros(7, dtype=bool),
+        leaf=np.array([[1.0], [4], [5], [6]]),
+        base=np.zeros(1),
+        output_links=for_regression(),
+    )
+    owner = np.array([0, 1], dtype=np.uint32)
+    plan = make_plan(pack_values(link(tree), tree.values), owner, n_groups=2)
+    assert plan.choices.tolist() == [[3, 6, 5], [2, 4, 256], [0, 257, 1], [2, 4, 3]]
+    assert plan.amounts[0, [1, 4, 5, 6]].tolist() == [1, 4, 5, 6]
+    assert plan.nodes[0]["left_line"] == 259
+    assert plan.nodes[0]["right_line"] == 1

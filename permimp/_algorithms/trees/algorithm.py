@@ -245,8 +245,11 @@ def walker_for(trees: Packed) -> Any:
     # These modules import numba.
     from permimp._algorithms.trees.catboost.symmetric import SymmetricWalker
     from permimp._algorithms.trees.compiled import Walker
+    from permimp._algorithms.trees.shallow import ShallowWalker
 
-    return SymmetricWalker(trees) if trees.symmetric else Walker(trees)
+    if trees.symmetric:
+        return SymmetricWalker(trees)
+    return ShallowWalker(trees) if trees.are_small else Walker(trees)
 
 
 def _rows_per_call(trees: Packed) -> int:

@@ -61,13 +61,13 @@ class Values(NamedTuple):
     row_step: np.uint64
 
 
-def _flat_values(values: Array) -> Values:
+def flat_values(values: Array) -> Values:
     column_step, row_step = (U(stride // values.itemsize) for stride in values.strides)
     return Values(values.ravel(order="K"), column_step, row_step)
 
 
 class Walker:
-    """Calls the walks that suit any trees. A subclass has faster ones for symmetric trees."""
+    """Calls the walks that suit any trees. Subclasses have faster ones for some shapes."""
 
     def __init__(self, trees: format.Packed) -> None:
         self.trees = trees
@@ -90,7 +90,7 @@ class Walker:
         row_bits = int(np.log2(min(self._block_rows(sums), 2 * len(rows) - 1)))
         lanes, changes = self._buffers(sums, 1 << row_bits)
         sweep(
-            _flat_values(self.trees.values),
+            flat_values(self.trees.values),
             self.trees.splits,
             *self._arguments,
             owner=owner,
@@ -122,14 +122,14 @@ class Walker:
     def _buffers(self, sums: Array, block: int) -> tuple[Array, Array]:
         """Return room for the donors' values and for the changes that they make, for a block."""
         n_sums, n_groups, n_repeats, _ = sums.shape
-        size = block * int(_count_lanes.py_func(n_repeats))
+        size = block * int(count_lanes.py_func(n_repeats))
         # A test always reads ``LANES`` values.
         lanes = aligned_zeros(len(self.trees.values) * size + LANES, np.float32)
         return lanes, aligned_zeros(n_sums * n_groups * size)
 
 
 @compiled(inline="always")
-def _count_lanes(n_repeats: int) -> np.uint64:
+def count_lanes(n_repeats: int) -> np.uint64:
     """The donors of a row lie side by side, padded to whole vectors."""
     return U((n_repeats + QUAD - 1) // QUAD * QUAD)
 
@@ -234,7 +234,7 @@ def sweep(
 ) -> None:
     """See ``Walker.sweep``. A block has ``2 ** row_bits`` rows."""
     _, n_groups, n_repeats, n_rows = sums.shape
-    n_lanes = _count_lanes(n_repeats)
+    n_lanes = count_lanes(n_repeats)
     bits = U(row_bits)
     block = 1 << row_bits
     row_mask = U(block - 1)
@@ -252,7 +252,7 @@ def sweep(
 
     for start in range(0, n_rows, block):
         size = min(block, n_rows - start)
-        _load_block(values, owner, n_groups, rows, donors, start, block, x, lanes)
+        load_block(values, owner, n_groups, rows, donors, start, block, x, lanes)
         for tree in range(len(roots)):
             # Walk the rows' own paths, and collect the donors that leave them.
             count = start_walk(walk, own, roots[tree], size)
@@ -327,11 +327,11 @@ def sweep(
                     at = (offset + (item & LOW16)) * n_lanes
                     add_to_lanes(changes, at, n_lanes, item >> TO_MASK, new - old)
 
-        _store_block(changes, start, block, raw, sums)
+        store_block(changes, start, block, raw, sums)
 
 
 @compiled(_nrt=False)
-def _load_block(
+def load_block(
     values: Values,
     owner: Array,
     n_groups: int,
@@ -344,7 +344,7 @@ def _load_block(
 ) -> None:
     """Copy a block's own values to ``x``, as columns × rows, and its donors' to ``lanes``."""
     size = min(block, len(rows) - start)
-    n_lanes = _count_lanes(donors.shape[1])
+    n_lanes = count_lanes(donors.shape[1])
     for j in range(len(owner)):
         column = values.flat[U(j) * values.column_step :]
         for i in range(size):
@@ -358,10 +358,10 @@ def _load_block(
 
 
 @compiled(_nrt=False)
-def _store_block(changes: Array, start: int, block: int, raw: Array, sums: Array) -> None:
+def store_block(changes: Array, start: int, block: int, raw: Array, sums: Array) -> None:
     """Write a block's unshuffled sums plus its ``changes`` to ``sums``, and clear the changes."""
     width, n_groups, n_repeats, n_rows = sums.shape
-    n_lanes = _count_lanes(n_repeats)
+    n_lanes = count_lanes(n_repeats)
     for s in range(width):
         unshuffled = raw[s, start:]
         for g in range(n_groups):

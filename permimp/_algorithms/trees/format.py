@@ -18,6 +18,8 @@ from permimp._utils.memory import Share, items_per_chunk
 COLUMN, THRESHOLD, LEFT, RIGHT = range(4)  # the words of a packed split
 SPLIT_WORDS = 4
 LEAF = 1 << 31  # marks a link to a leaf
+SMALL_TREE = 256  # nodes
+_NARROW_LEAF = 16  # values
 
 SET_BITS = 22  # hold the position of a set
 SET = 0x1FF << SET_BITS  # as a float32 this is a NaN, so no real threshold looks like it
@@ -95,6 +97,7 @@ class Linked:
     missing_left: Array
     categories: CategorySplits | None
     by_category: Array  # the positions of those splits
+    sizes: Array  # of the trees, in nodes
     symmetric: bool
     leaves: Array
     roots: Array
@@ -127,6 +130,7 @@ class Packed:
     base: Array
     boundary_tolerance: float  # how far the model's own sums may be from these
     symmetric: bool
+    are_small: bool  # the walks of ``shallow.py`` suit them
 
     @cached_property
     def depth(self) -> int:
@@ -180,6 +184,7 @@ def link(ensemble: Ensemble) -> Linked:
         missing_left=ensemble.missing_left[inner].astype(bool),
         categories=categories,
         by_category=by_category,
+        sizes=ensemble.sizes,
         symmetric=ensemble.symmetric,
         leaves=leaves.ravel(),
         roots=links[starts],
@@ -209,7 +214,9 @@ def pack_values(trees: Linked, given: Array) -> Packed:
         sets, splits[at, THRESHOLD] = _pack_sets(
             trees.categories, trees.column[at], trees.missing_left[at], given, values
         )
-    splits = _send_missing_left(splits, values, trees.missing_left)
+    splits, sent = _send_missing_left(splits, values, trees.missing_left)
+    n_added = np.diff(sent.searchsorted(np.cumsum(trees.sizes // 2)), prepend=0)
+    are_small = (trees.sizes + n_added).max() <= SMALL_TREE and trees.leaf_width <= _NARROW_LEAF
     return Packed(
         values=values,
         splits=splits.ravel(),
@@ -222,6 +229,7 @@ def pack_values(trees: Linked, given: Array) -> Packed:
         base=trees.base,
         boundary_tolerance=trees.boundary_tolerance,
         symmetric=trees.symmetric,
+        are_small=are_small and sets is None,
     )
 
 
@@ -256,19 +264,20 @@ def _pack_sets(
     return np.concatenate(sets), thresholds
 
 
-def _send_missing_left(splits: Array, values: Array, missing_left: Array) -> Array:
+def _send_missing_left(splits: Array, values: Array, missing_left: Array) -> tuple[Array, Array]:
     """Give each split that must send NaN left a new right child, which leads NaN back there.
 
-    The child tests ``value <= infinity``, which only NaN fails. Return all the splits.
+    The child tests ``value <= infinity``, which only NaN fails. Return all the splits, and the
+    positions of those that got such a child.
     """
     has_nan = np.isnan(values.max(axis=1))
     if not has_nan.any():
-        return splits
+        return splits, np.arange(0)
     sent = np.flatnonzero(missing_left & has_nan[splits[:, COLUMN]])
     added = splits[sent][:, [COLUMN, THRESHOLD, RIGHT, LEFT]]
     added[:, THRESHOLD] = np.float32(np.inf).view(np.uint32)
     splits[sent, RIGHT] = SPLIT_WORDS * (len(splits) + np.arange(len(sent)))
-    return np.vstack([splits, added])
+    return np.vstack([splits, added]), sent
 
 
 def _round_to_grid(ensemble: Ensemble, leaves: Array, first_leaf: Array) -> tuple[Array, float]:
