@@ -17,7 +17,9 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 from permimp import permutation_importance
 
 TOL = 0.02
-SLOPES = np.linspace(0.1, 1, 10)
+# Of the ten columns that matter. The more of them are near the top, the less tol can save.
+EVEN = np.linspace(1, 0.1, 10)
+STEEP = 1 / np.arange(1, 11)
 
 
 class Hidden(BaseEstimator):
@@ -42,14 +44,14 @@ class HiddenClassifier(ClassifierMixin, Hidden):
         return self.function(X)
 
 
-def made_up(n_rows, n_columns, seed=0):
+def made_up(n_rows, n_columns, slopes=EVEN, seed=0):
     rng = np.random.RandomState(seed)
     X = rng.randn(n_rows, n_columns)
-    return X, X[:, : len(SLOPES)] @ SLOPES + rng.randn(n_rows)
+    return X, X[:, : len(slopes)] @ slopes + rng.randn(n_rows)
 
 
-def perceptron(classifier=False):
-    X, y = made_up(40_000, 100)
+def perceptron(slopes, classifier=False):
+    X, y = made_up(40_000, 100, slopes)
     y = y > 0 if classifier else y
     kind = MLPClassifier if classifier else MLPRegressor
     model = kind(early_stopping=True, random_state=0).fit(X[:20_000], y[:20_000])
@@ -72,8 +74,10 @@ def diamonds():
 
 
 SLOW_JOBS = {
-    "A perceptron, 20,000 × 100": perceptron,
-    "The same as a classifier, by log loss": partial(perceptron, classifier=True),
+    "A perceptron, 20,000 × 100, with slopes 1, 1/2, … 1/10": partial(perceptron, STEEP),
+    "As a classifier, by log loss": partial(perceptron, STEEP, classifier=True),
+    "A perceptron, 20,000 × 100, with slopes 1, 0.9, … 0.1": partial(perceptron, EVEN),
+    "That one as a classifier": partial(perceptron, EVEN, classifier=True),
     "Histogram boosting on diamonds, 39,940 × 9": diamonds,
 }
 

@@ -331,10 +331,12 @@ class _Progress:
     def _steps_for(self, target: float) -> Array:
         """Return the next step of each group: the first that suffices, or the longest jump."""
         last = len(self.sizes) - 1
-        furthest = self.sizes.searchsorted(_LONGEST_JUMP * self.sizes[self.step])
+        most_rows = _LONGEST_JUMP * self.sizes[self.step]
+        all_rows = self.sizes.argmax()  # the first step that has them
+        furthest = self.sizes.searchsorted(most_rows)
+        furthest[most_rows >= self.sizes[-1]] = all_rows + 1
         # Only all the rows show well enough whether more than two repeats would help.
-        all_rows = self.sizes.argmax()
-        furthest = np.where(self.step < all_rows, furthest.clip(max=all_rows + 1), last)
+        furthest[self.step >= all_rows] = last
         if not self._is_timed:  # with a clock, the pace of a much smaller round says too little
             furthest = np.maximum(furthest, self._least_step)
         wanted = np.minimum(self._suffices(target).argmax(axis=1), furthest)
