@@ -1,6 +1,6 @@
 """What ``tol`` saves, and whether its intervals hold.
 
-python benchmarks/slow_models.py [speed] [coverage]
+python benchmarks/slow_models.py [speed] [tall] [coverage]
 """
 
 import sys
@@ -118,6 +118,7 @@ def compare_without_tol():
 
     model = LGBMRegressor(n_jobs=1, verbose=-1).fit(*made_up(20_000, 50, seed=1))
     ours = partial(permutation_importance, model, *made_up(1_000_000, 50), random_state=0)
+    ours(max_samples=10_000)  # compiles, or loads the compiled code
     with_tol = timed(partial(ours, tol=TOL))[1]
     print_header("Job", "permimp", "permimp without tol")
     print_row("LightGBM, 1,000,000 × 50", seconds(with_tol), times(timed(ours)[1] / with_tol))
@@ -190,9 +191,10 @@ def measure_coverage(first_seed=1000):
 
 if __name__ == "__main__":
     use_one_thread()
-    wanted = sys.argv[1:] or ["speed", "coverage"]
+    wanted = sys.argv[1:] or ["speed", "tall", "coverage"]
     if "speed" in wanted:
         compare_with_scikit_learn()
+    if "tall" in wanted:
         compare_without_tol()
     if "coverage" in wanted:
         measure_coverage()

@@ -37,18 +37,21 @@ def rarity(values: Array, labels: Array | None) -> float:
     if not is_finite.all():
         found.append(_of_levels(is_finite.astype(int), labels))
         numbers[~is_finite] = numbers[is_finite].mean() if is_finite.any() else 0
-    distances = np.abs(numbers - numbers.mean())
-    if distances.any():  # this is the kurtosis, which is 3 for normal numbers
-        found.append(concentration(np.square(distances / distances.max()), labels))
     if len(np.unique(numbers[:: 1 + len(numbers) // _SAMPLED_ROWS])) <= _MOST_LEVELS:
         found.append(_of_levels(factorize(values), labels))
+    numbers -= numbers.mean()
+    if furthest := max(numbers.max(), -numbers.min()):
+        numbers /= furthest
+        # This is the kurtosis, which is 3 for normal numbers.
+        found.append(concentration(np.square(numbers, out=numbers), labels))
     return max(found)
 
 
 def concentration(amounts: Array, labels: Array | None = None) -> float:
     """Return about k if one row in k holds all of the amounts."""
     sums = amounts if labels is None else np.bincount(labels, amounts)
-    return float(len(amounts) * np.square(sums / sums.sum()).sum())
+    shares = sums / sums.sum()
+    return float(len(amounts) * np.einsum("i,i", shares, shares))
 
 
 def _of_levels(codes: Array, labels: Array | None) -> float:

@@ -64,7 +64,7 @@ def attempt(
 def checks_in_background(algorithm: Algorithm) -> bool:
     """Tell whether the model should predict for the checks while the workers do the job."""
     request = algorithm.request
-    in_parallel = request.n_threads > 1 and algorithm.hints.in_threads
+    in_parallel = request.n_threads > 1 and not algorithm.calls_the_model
     return in_parallel and request.table.n_rows >= _WORTH_A_THREAD
 
 

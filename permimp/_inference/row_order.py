@@ -32,6 +32,7 @@ _HARMLESS_CORRELATION = 0.05  # a standard error is then too small by 5% at most
 _LASTING_SHARE = 0.8  # in a sorted table, distant targets are nearly as alike as neighbours
 _MOST_CLASSES = 12  # more runs of values that are not sorted are those of a panel
 _PROBED_ROWS = 2000  # of y, or of a column
+_GLANCED_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,8 @@ def depends_on_order(
     fades_soon = near - far > max((1 - _LASTING_SHARE) * near, _SCORE_OF_Y * error)
     if found.any() and not fades_soon:  # if it does, a sorted column is a time or a label
         rows = _spread(len(data.positions))
-        probe = data.table.take(rows if order is None else order[rows])
+        is_whole = order is None and len(rows) == data.table.n_rows
+        probe = data.table if is_whole else data.table.take(rows if order is None else order[rows])
         for k, columns in enumerate(groups.values()):
             found[k] = found[k] and all(_sorted_runs(probe.column(j)) is None for j in columns)
     return found
@@ -195,8 +197,8 @@ def _sorted_runs(values: Array) -> Array | None:
     """If the values are sorted and not all equal, return where each run of equal ones starts."""
     if values.ndim > 1 or len(values) < 2:
         return None
-    if len(values) >= _PROBED_ROWS:  # a few rows nearly always show that they are not
-        some = values[:: len(values) * 2 // _PROBED_ROWS + 1]
+    if len(values) >= 2 * _GLANCED_ROWS:  # a few rows nearly always show that they are not
+        some = values[:: len(values) // _GLANCED_ROWS + 1]
         if np.ptp(factorize(some)) > 0 and _sorted_runs(some) is None:
             return None
     has_order = values.dtype.kind in "fiubmM"
