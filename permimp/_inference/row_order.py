@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 from scipy import fft, special, stats
 
-from permimp._data import Dataset, Groups, as_array, factorize
+from permimp._data import Dataset, Groups, Table, as_array, factorize
 from permimp._utils.arrays import Array
 
 N_STRETCHES = 128
@@ -152,10 +152,11 @@ def depends_on_order(
     fades_soon = near - far > max((1 - _LASTING_SHARE) * near, _SCORE_OF_Y * error)
     if found.any() and not fades_soon:  # if it does, a sorted column is a time or a label
         rows = _spread(len(data.positions))
-        is_whole = order is None and len(rows) == data.table.n_rows
-        probe = data.table if is_whole else data.table.take(rows if order is None else order[rows])
-        for k, columns in enumerate(groups.values()):
-            found[k] = found[k] and all(_sorted_runs(probe.column(j)) is None for j in columns)
+        rows = rows if order is None else order[rows]
+        measured = list(groups.values())
+        columns = np.unique(np.concatenate([measured[k] for k in np.flatnonzero(found)]))
+        sorted_columns = _sorted_columns(data.table, rows, columns)
+        found &= [sorted_columns.isdisjoint(own.tolist()) for own in measured]
     return found
 
 
@@ -167,6 +168,19 @@ def runs_of_alike_targets(data: Dataset, count: int) -> Array | None:
         return None
     ranks = np.arange(len(data.positions)) if order is None else np.argsort(order)
     return ranks * min(count, len(ranks)) // len(ranks)
+
+
+def _sorted_columns(table: Table, rows: Array, columns: Array) -> set[int]:
+    """A glance at a few rows clears most columns, which spares a large copy."""
+    glance = table.take(rows[:: 1 + len(rows) // _GLANCED_ROWS])
+    suspects = [j for j in columns.tolist() if not _is_unsorted(glance.column(j))]
+    probe = table.take(rows) if suspects else glance
+    return {j for j in suspects if _sorted_runs(probe.column(j)) is not None}
+
+
+def _is_unsorted(some: Array) -> bool:
+    """Tell whether a few of the values already show that."""
+    return bool(np.ptp(factorize(some)) > 0) and _sorted_runs(some) is None
 
 
 def is_sorted_by_target(data: Dataset) -> bool:
@@ -197,10 +211,9 @@ def _sorted_runs(values: Array) -> Array | None:
     """If the values are sorted and not all equal, return where each run of equal ones starts."""
     if values.ndim > 1 or len(values) < 2:
         return None
-    if len(values) >= 2 * _GLANCED_ROWS:  # a few rows nearly always show that they are not
-        some = values[:: len(values) // _GLANCED_ROWS + 1]
-        if np.ptp(factorize(some)) > 0 and _sorted_runs(some) is None:
-            return None
+    step = 1 + len(values) // _GLANCED_ROWS
+    if step > 2 and _is_unsorted(values[::step]):
+        return None
     has_order = values.dtype.kind in "fiubmM"
     values = values if has_order else factorize(values)
     starts = np.flatnonzero(np.append(True, values[1:] != values[:-1]))
