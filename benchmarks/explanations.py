@@ -87,7 +87,7 @@ def surrogate():
 
 if __name__ == "__main__":
     use_one_thread()
-    print_header("Job", "Algorithm", "permimp", "Against", "Its time", "Ratio", "Gap")
+    print_header("Job", "Algorithm", "permimp", "Against", "Its time", "Ratio", "Difference")
     jobs = boosting, forest, cheap_function, perceptron, surrogate
     for job in (job for job in jobs if job.__name__ in sys.argv[1:] or not sys.argv[1:]):
         title, ours, rival, theirs, allowed = job()

@@ -14,6 +14,7 @@ from permimp import PermutationImportance, permutation_importance
 
 FILES = sorted(Path(__file__).parent.glob("stored/*.pickle"))
 WITH_ATTRIBUTIONS = [file for file in FILES if not file.stem.startswith("0.1.")]
+WITH_COMPARISONS = [file for file in FILES if not file.stem.startswith(("0.1.", "0.2.", "0.3."))]
 X, y = data()
 
 
@@ -35,7 +36,7 @@ def stored(request):
 
 
 def test_no_file_is_lost():
-    assert {"0.1.0", "0.1.0-all", "0.2.0", "0.3.0"} <= {file.stem for file in FILES}
+    assert {"0.1.0", "0.1.0-all", "0.2.0", "0.3.0", "0.4.0"} <= {file.stem for file in FILES}
     for file in FILES:
         private = set(re.findall(rb"permimp[\w.]*\._\w+", file.read_bytes()))
         assert private == ({b"permimp._grouping"} if file.stem == "0.1.0-all" else set())
@@ -70,7 +71,7 @@ def test_a_selector_keeps_the_parameters_that_it_was_stored_with(stored):
     plain = [each for each in selectors if isinstance(each, PermutationImportance)]
     assert any(each.threshold == 0.0 for each in plain)
     assert all(each.scoring == "neg_mean_squared_error" for each in plain)
-    assert all(each.get_params()["tol"] is None for each in selectors)
+    assert all(each.get_params()["tol"] in (None, 0.5) for each in selectors)
 
 
 def test_the_stream_and_the_samplers(stored):
@@ -94,3 +95,12 @@ def test_attributions(file):
         assert_array_equal(attribution.values, values)
         assert_allclose(attribution.importance().importances_mean, means)
         assert attribution.names[0] in repr(attribution)
+
+
+@pytest.mark.parametrize("file", WITH_COMPARISONS, ids=lambda file: file.stem)
+def test_comparisons(file):
+    stored = pickle.loads(file.read_bytes())["comparisons"]
+    assert len(stored) == 2
+    for comparison, plain in stored:
+        assert comparison.to_dict()["summary"] == plain["summary"]
+        assert "relied_on_by" in repr(comparison)

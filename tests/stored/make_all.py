@@ -12,6 +12,7 @@ import numpy as np
 from make import Slopes, data, describe
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.ensemble import RandomForestRegressor
+from sklearn.model_selection import GridSearchCV
 
 import permimp
 from permimp import samplers
@@ -88,7 +89,15 @@ def every_result(X, y):
         permimp.interaction_importance(forest, X, pairs="rest", random_state=0),
         permimp.partial_dependence_importance(forest, X, grid_resolution=4),
         permimp.partial_dependence_importance(forest, X, feature_groups=[[0, 1]]),
+        measure(tol=0.5),
+        permimp.cluster_importance(model, X, y, **OPTIONS),
     ]
+
+
+def every_comparison(X, y):
+    search = GridSearchCV(Slopes(), {}, cv=2, scoring=OPTIONS["scoring"]).fit(X, y)
+    segments = permimp.segment_importance(search, X, y, np.arange(40) % 2, **OPTIONS)
+    return [permimp.search_importance(search, X, y, random_state=0), permimp.compare(segments)]
 
 
 def every_selector(X, y, frame):
@@ -97,6 +106,7 @@ def every_selector(X, y, frame):
 
     return [
         fit(Slopes()),
+        fit(Slopes(), cv=2, threshold=0.0, tol=0.5),
         fit(Slopes(), cv=2, refit=False, alpha=0.05),
         fit(Slopes(), cv=[(np.arange(20), np.arange(20, 40))], threshold="mean"),
         fit(Slopes().fit(X, y), cv="prefit", max_features=2),
@@ -143,6 +153,7 @@ def main():
             (found, found.values.copy(), found.importance().importances_mean)
             for found in every_attribution(X, y)
         ],
+        "comparisons": [(found, found.to_dict()) for found in every_comparison(X, y)],
         "results": [(result, describe(result)) for result in results],
         "selectors": [
             (selector, selector.get_support(), selector.predict(X) if selector.refit else None)
