@@ -223,7 +223,9 @@ def test_halving(resource):
     scores = search.cv_results_["mean_test_score"]
     last = search_importance(search, X, y, candidates=9)
     assert list(last) == ["alpha=1", "alpha=10"]
-    assert_allclose(baselines(last), np.sort(scores[4:])[::-1])
+    assert_allclose(baselines(last), np.sort(scores[-2:])[::-1])
+    if len(scores) == 2:  # from scikit-learn 1.10 on, cv_results_ has only the last round
+        return
     assert_allclose(baselines(search_importance(search, X, y, candidates=[3])), scores[3])
     with pytest.raises(ValueError, match="different rounds"):
         search_importance(search, X, y, candidates=[0, 5])
