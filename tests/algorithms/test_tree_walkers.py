@@ -1,5 +1,7 @@
 """Sums of leaves are exact, so every walk must give the very bits of a plain one."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from helpers import assert_like_brute, make_data
@@ -9,9 +11,10 @@ from numpy.testing import assert_array_equal
 from sklearn import config_context, ensemble
 from sklearn.tree import DecisionTreeRegressor
 
+from permimp import samplers
 from permimp._algorithms.links import for_regression
 from permimp._algorithms.trees import READERS
-from permimp._algorithms.trees.algorithm import walker_for
+from permimp._algorithms.trees.algorithm import Trees, walker_for
 from permimp._algorithms.trees.compiled import Walker
 from permimp._algorithms.trees.format import LEAF, SMALL_TREE, Ensemble, link, pack_values
 from permimp._algorithms.trees.plan import make_plan
@@ -68,6 +71,30 @@ def assert_walks(trees, owner, n_rows, n_repeats, shared):
         for order in (owner[::-1].copy(), owner):  # nothing may be left from other groups
             walker.sweep(order, rows, donors, raw[:, rows].copy(), sums)
         assert_array_equal(sums, expected)
+
+
+@given(
+    seed=st.integers(0, 99),
+    task=st.sampled_from(["regression", "multiclass"]),
+    kind=st.sampled_from(["forest", "boosting"]),
+    sampler=st.sampled_from([None, samplers.Conditional()]),
+)
+def test_large_groups_are_walked_one_by_one(seed, task, kind, sampler):
+    X, y = make_data(task, n=4500, seed=seed)
+    X[:, 2] = np.abs(2 * X[:, 1]).round()
+    X[seed::1000, 0] = np.nan
+    suffix = "Regressor" if task == "regression" else "Classifier"
+    if kind == "forest":
+        model = getattr(ensemble, f"RandomForest{suffix}")(3, random_state=seed)
+    else:
+        model = getattr(ensemble, f"HistGradientBoosting{suffix}")(max_iter=4)
+        model.set_params(categorical_features=[2])
+    model.fit(X[:1200], y[:1200])
+    groups = {"all": [0, 1, 2, 3, 4], "first": [1, 0], "most": [0, 2, 4]}
+    walk_each = Trees._walk_each
+    with mock.patch.object(Trees, "_walk_each", autospec=True, side_effect=walk_each) as walk:
+        assert_like_brute(model, X, y, "trees", feature_groups=groups, sampler=sampler)
+    assert walk.called
 
 
 def with_missing_values(task, seed, share):

@@ -44,6 +44,10 @@ _USUAL_TREES = 100  # the default of the boosting libraries
 _MOST_GROUPS = 2**11  # in one sweep, whose items have 16 bits for the group and the row
 _SWEEP_BOOKKEEPING = 3  # the room of a sweep's lists, counted in sums
 _SWEEP_COST = 4  # of a row, in plain walks
+_ALL_SPLITS_COST = 10  # of a sweep whose groups have all the splits, on top of that
+_REPEAT_COST = 4  # that each repeat adds to that
+_MIXED_WALK_COST = 1.25  # of a walk whose row must first be put together
+_LEAST_WALKED = 512  # rows; fewer are always swept, so the probes test the sweep
 _RANGES_COST = 2  # of a row, in sweeps
 _FEW_CLASSES = 16
 
@@ -127,19 +131,67 @@ class Trees(RawScoreAlgorithm):
         n_sums = self._raw.shape[1]
         group_bytes = 8 * FEWEST_ROWS * LANES * (n_sums + _SWEEP_BOOKKEEPING)
         most_groups = min(_MOST_GROUPS, items_per_chunk(group_bytes, Share.BUFFER))
+        at_once = min(n_columns, most_groups)
+        for repeats in slices(donors.shape[1], LANES):
+            n_repeats = repeats.stop - repeats.start
+            # The spans must not depend on which groups a task has. Otherwise n_jobs would
+            # change the order in which the scores of the rows are added up.
+            row_bytes = 8 * max(at_once * n_repeats * n_sums, n_columns)
+            size = 2 ** int(np.log2(items_per_chunk(row_bytes, Share.BATCH)))
+            size = min(max(FEWEST_ROWS, size), self._rows_per_call)
+            for find_sums, positions in self._runs(groups, n_repeats, len(rows), most_groups):
+                run = [groups[position] for position in positions]
+                drawn = donors_of(donors[:, repeats], positions)
+                for span in slices(len(rows), size):
+                    sums = find_sums(run, rows[span], drawn[..., span])
+                    yield Block(positions, repeats, span, {RAW: np.moveaxis(sums, 0, -1)})
+
+    def _runs(
+        self, groups: list[Array], n_repeats: int, n_rows: int, most_groups: int
+    ) -> Iterator[tuple[Callable[..., Array], Array]]:
+        """Yield a way to find the sums, and the positions of some groups that it serves at once."""
+        n_columns = len(self._trees.values)
+        walked: list[int] = []
         for positions in disjoint_layers(groups, n_columns, most_groups):
             layer = [groups[position] for position in positions]
-            for repeats in slices(donors.shape[1], LANES):
-                drawn = donors_of(donors, positions)[:, repeats]
-                n_repeats = drawn.shape[1]
-                # The spans must not depend on which groups a task has. Otherwise n_jobs would
-                # change the order in which the scores of the rows are added up.
-                row_bytes = 8 * max(min(n_columns, most_groups) * n_repeats * n_sums, n_columns)
-                size = 2 ** int(np.log2(items_per_chunk(row_bytes, Share.BATCH)))
-                size = min(max(FEWEST_ROWS, size), self._rows_per_call)
-                for span in slices(len(rows), size):
-                    sums = self._sweep(layer, rows[span], drawn[..., span])
-                    yield Block(positions, repeats, span, {RAW: np.moveaxis(sums, 0, -1)})
+            if n_rows < _LEAST_WALKED or self._repays_a_sweep(layer, n_repeats):
+                yield self._sweep, positions
+            else:
+                walked += positions.tolist()
+        for part in slices(len(walked), min(n_columns, most_groups)):
+            yield self._walk_each, np.array(walked[part])
+
+    def _repays_a_sweep(self, layer: list[Array], n_repeats: int) -> bool:
+        """Tell whether a sweep is quicker than a walk of each shuffled row. Both give equal bits.
+
+        It is not for a few groups that have many of the splits, since most donors then leave the
+        row's own path.
+        """
+        if self._trees.symmetric:
+            return True
+        share = self._share_of_splits[np.concatenate(layer)].sum()
+        sweep_cost = _SWEEP_COST + share * (_ALL_SPLITS_COST + _REPEAT_COST * n_repeats)
+        return sweep_cost < _MIXED_WALK_COST * len(layer) * n_repeats
+
+    @cached_property
+    def _share_of_splits(self) -> Array:
+        counts = np.bincount(self._linked.column, minlength=len(self._trees.values))
+        return counts / (counts.sum() or 1)
+
+    def _walk_each(self, groups: list[Array], rows: Array, donors: Array) -> Array:
+        """Return the same as ``_sweep``, from one walk for each group, repeat and row."""
+        values = self._trees.values
+        own = values.T.take(rows, axis=0).T.copy()
+        used = np.unique(np.concatenate(groups))
+        sums = np.empty((self._raw.shape[1], len(groups), *donors.shape[1:]))
+        for repeat in range(donors.shape[1]):
+            for k, columns in enumerate(groups):
+                if k < len(donors):  # or else the groups share their donors
+                    given = values[used[:, None], donors[k, repeat]]
+                mixed = own.copy()
+                mixed[columns] = given[used.searchsorted(columns)]
+                sums[:, k, repeat] = self._walker.own_sums(mixed)
+        return sums
 
     def _sweep(self, layer: list[Array], rows: Array, donors: Array) -> Array:
         """Return sums × groups × repeats × rows, from one walk of each row's own path."""
