@@ -125,7 +125,7 @@ class _OneCopy(Mixer):
             self._displaced = self._copy[..., columns]
             self._source = self.table.select(columns)
         if len(columns):
-            self._copy[..., columns] = self._source[donors]
+            self._copy[..., columns] = self._source.take(donors, axis=0)
         return self._copy.view()
 
     def is_intact(self) -> bool:

@@ -40,7 +40,16 @@ def _standardised(numbers: Array) -> Array:
 
 def standardised_ranks(numbers: Array) -> Array:
     """Rank each column. A missing value takes the middle rank."""
-    return _standardised(rankdata(numbers, axis=0, nan_policy="omit"))
+    # Where all values differ, their order tells the ranks, and three times sooner.
+    order = np.argsort(numbers, axis=0)
+    rising = np.take_along_axis(numbers, order, axis=0)
+    has_ties = ~(rising[1:] > rising[:-1]).all(axis=0)  # or a NaN
+    ranks = np.empty_like(numbers, dtype=float)
+    np.put_along_axis(ranks, order, _standardised(np.arange(len(numbers))[:, None]), axis=0)
+    if has_ties.any():
+        tied = rankdata(numbers[:, has_ties], axis=0, nan_policy="omit")
+        ranks[:, has_ties] = _standardised(tied)
+    return ranks
 
 
 def column_ranks(table: Table) -> Array:
@@ -112,14 +121,14 @@ class Associations:
         if categories:
             self._of_categories = _compare_categories(table, self._ranks)
 
-    def of(self, columns: Array) -> Array:
-        """Return these columns × all columns. A column's value with itself has no meaning."""
-        found = self._ranks[:, columns].T @ self._ranks / self._n_rows
+    def of(self, columns: Array, others: Array) -> Array:
+        """Return columns × others. A column's value with itself has no meaning."""
+        found = (self._ranks[:, columns].T / self._n_rows) @ self._ranks[:, others]
         if sparse.issparse(found):
-            found = found.toarray() - np.outer(self._means[columns], self._means)
+            found = found.toarray() - np.outer(self._means[columns], self._means[others])
         for j, values in self._of_categories.items():
-            found[:, j] = values[columns]
-            found[columns == j] = values
+            found[:, others == j] = values[columns, None]
+            found[columns == j] = values[others]
         np.abs(found, out=found)
         return np.minimum(found, 1, out=found)
 

@@ -106,6 +106,8 @@ def same_values(first: Table, second: Table) -> bool:
     """Tell whether two tables hold the same values, up to rounding."""
     if (first.n_rows, first.n_columns) != (second.n_rows, second.n_columns):
         return False
+    if first.is_numeric and second.is_numeric and np.array_equal(first.numeric(), second.numeric()):
+        return True
     size = max(_SAMPLED_ROWS, items_per_chunk(first.row_bytes, Share.BLOCK))
     if first.n_rows > size:
         parts = np.array_split(np.arange(first.n_rows), math.ceil(first.n_rows / size))

@@ -47,11 +47,12 @@ def _distances(associations: Associations, table: Table, groups: Sequence[Array]
     distances = np.empty(len(leaves) * (len(leaves) - 1) // 2)
     filled = 0
     for part in slices(len(leaves), max(1, _PAIRS_AT_ONCE // len(columns))):
-        closeness = associations.of(np.concatenate(leaves[part]))[:, columns]
+        first = starts[part.start]
+        closeness = associations.of(columns[first : starts[part.stop]], columns[first:])
         if len(columns) > len(leaves):
-            closeness = np.maximum.reduceat(closeness, starts[:-1], axis=1)
-            closeness = np.maximum.reduceat(closeness, starts[part] - starts[part.start], axis=0)
-        for leaf, row in enumerate(closeness, part.start):
+            closeness = np.maximum.reduceat(closeness, starts[part.start : -1] - first, axis=1)
+            closeness = np.maximum.reduceat(closeness, starts[part] - first, axis=0)
+        for leaf, row in enumerate(closeness):
             later = row[leaf + 1 :]
             distances[filled : filled + len(later)] = 1 - later
             filled += len(later)

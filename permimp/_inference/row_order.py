@@ -27,6 +27,8 @@ _ROWS_PER_WAVE = 8  # independent ones
 _SCORE_OF_TERMS = 1.645  # neighbouring terms are alike, at the level 5%
 _SCORE_OF_Y = 2.33  # neighbouring targets are alike, at the level 1%
 _ALPHA_OF_WAVES = 0.01  # the slow waves are too large
+_WAVE_COUNTS = np.arange(1, _MOST_WAVES + 1)
+_MOST_INFLATION = special.chdtri(_WAVE_COUNTS, _ALPHA_OF_WAVES) / _WAVE_COUNTS
 
 _HARMLESS_CORRELATION = 0.05  # a standard error is then too small by 5% at most
 _LASTING_SHARE = 0.8  # in a sorted table, distant targets are nearly as alike as neighbours
@@ -121,13 +123,13 @@ def long_run_variance(stretches: Array, plain: Array, n_units: Array) -> tuple[A
     groups = np.arange(len(stretches))
     waves = fft.dct(stretches, norm="ortho")[:, 1 : _MOST_WAVES + 1]
     # Column k has the variance that the k + 1 slowest waves show.
-    variances = N_STRETCHES * np.square(waves).cumsum(axis=1) / np.arange(1, _MOST_WAVES + 1)
+    variances = N_STRETCHES * np.square(waves).cumsum(axis=1) / _WAVE_COUNTS
 
     most = (_WAVES_FACTOR * n_units ** (2 / 3)).clip(_LEAST_WAVES, _MOST_WAVES).astype(int)
     with np.errstate(all="ignore"):
         inflation = np.nan_to_num(variances[groups, most - 1] / plain)  # so many rows count as one
         counts = (n_units / _ROWS_PER_WAVE / inflation).clip(_LEAST_WAVES, most).astype(int)
-    is_inflated = inflation > special.chdtri(most, _ALPHA_OF_WAVES) / most
+    is_inflated = inflation > _MOST_INFLATION[most - 1]
     return variances[groups, counts - 1], counts, is_inflated
 
 
@@ -173,9 +175,18 @@ def runs_of_alike_targets(data: Dataset, count: int) -> Array | None:
 def _sorted_columns(table: Table, rows: Array, columns: Array) -> set[int]:
     """A glance at a few rows clears most columns, which spares a large copy."""
     glance = table.take(rows[:: 1 + len(rows) // _GLANCED_ROWS])
+    if glance.is_numeric:
+        columns = columns[~_are_unsorted_amounts(glance.numeric()[:, columns])]
     suspects = [j for j in columns.tolist() if not _is_unsorted(glance.column(j))]
     probe = table.take(rows) if suspects else glance
     return {j for j in suspects if _sorted_runs(probe.column(j)) is not None}
+
+
+def _are_unsorted_amounts(values: Array) -> Array:
+    """Mark the columns that both rise and fall, and whose fractions show that they are no class."""
+    rises = (values[1:] > values[:-1]).any(axis=0)
+    falls = (values[1:] < values[:-1]).any(axis=0)
+    return rises & falls & (values > np.floor(values)).any(axis=0)
 
 
 def _is_unsorted(some: Array) -> bool:

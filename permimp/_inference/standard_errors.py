@@ -156,14 +156,18 @@ class SamplingVariance:
         plain = self.variance + self.noise
         variance, n_waves, is_inflated = long_run_variance(self.stretches, plain, self.dof + 1)
         ordered = depends_on_order(data, groups, self.serial, is_inflated, by_row=by_row)
-        _, skew = moments(coarser(self.stretches, n_waves + 1))
+        if not ordered.any():
+            return self
+        skew = self.skew.copy()
+        _, slow_skew = moments(coarser(self.stretches[ordered], n_waves[ordered] + 1))
+        skew[ordered] = np.maximum(slow_skew, skew[ordered])
         return replace(
             self,
             variance=np.where(
                 ordered, np.fmax(variance - self.noise, self.variance), self.variance
             ),
             dof=np.where(ordered, np.minimum(n_waves, self.dof), self.dof),
-            skew=np.where(ordered, np.maximum(skew, self.skew), self.skew),
+            skew=skew,
         )
 
     def independent_units(self, widened: Self) -> Array:

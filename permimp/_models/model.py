@@ -29,6 +29,7 @@ RAW_SCORE = "raw_score"  # stands for a method that gives a booster's sum of tre
 
 _BOOSTERS = {"lightgbm.Booster", "xgboost.Booster", "catboost.CatBoost"}
 
+_TRIED_ROWS = 32
 _LEAST_ROWS = 20  # to tell from the probabilities how the labels are counted
 
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -74,7 +75,7 @@ class Model:
             return
         for method in filter(None, map(self.method_for, ("decision_function", "predict_proba"))):
             try:
-                self.call(method, table.rows())
+                _try_method(self, method, table)
             except Exception:
                 self._failing.add(method)
 
@@ -204,6 +205,14 @@ def _is_like_a_function(model: Any) -> bool:
     return kind_of(model) in _BOOSTERS or (outputs == ["predict"] and says_nothing)
 
 
+def _try_method(model: Model, method: str, table: Table) -> None:
+    """Raise what the method raises on X. If it works on a few rows, a slow model is spared more."""
+    try:
+        model.call(method, table.rows(np.arange(min(table.n_rows, _TRIED_ROWS))))
+    except Exception:
+        model.call(method, table.rows())
+
+
 def _check_fitted(model: Model, table: Table) -> None:
     if not hasattr(model.core, "fit") or is_fitted(model.core):
         return
@@ -211,7 +220,7 @@ def _check_fitted(model: Model, table: Table) -> None:
     method = model.any_method()
     try:
         if method:
-            model.call(method, table.rows())
+            _try_method(model, method, table)
         elif type(model.core).__module__.startswith("sklearn."):
             check_is_fitted(model.core)
     except Exception as error:

@@ -51,7 +51,8 @@ class Subset:
 
     def place(self, groups: Groups) -> Groups:
         """Find groups of the kept columns in the model's input."""
-        if self.constants is not None:
+        has_moved = len(self.kept) and self.kept[-1] >= len(self.kept)
+        if self.constants is not None or not has_moved:
             return groups
         return {name: self.kept.searchsorted(columns) for name, columns in groups.items()}
 

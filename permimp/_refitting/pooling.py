@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
+from scipy import sparse
 
 from permimp._data import Dataset, RowLabels
 from permimp._inference.row_order import N_STRETCHES, is_sorted_by_target, stretch_bounds
@@ -187,12 +188,14 @@ def _join_stretches(parts: Sequence[Any], means: Array, folds: _Folds, is_sorted
     held_out = np.unique(np.concatenate([test for _, test in folds]))
     ends = stretch_bounds(len(held_out))[1:]
     joined = np.zeros((N_STRETCHES, means.shape[1]))
+    shape = N_STRETCHES, N_STRETCHES
     for part, offsets, (_, test) in zip(parts, means - means.mean(axis=0), folds, strict=True):
         bounds = stretch_bounds(len(test))
         middles = np.sort(test)[((bounds[:-1] + bounds[1:]) // 2).clip(max=len(test) - 1)]
         shares = np.diff(bounds) / len(test) * (not is_sorted)
         places = ends.searchsorted(held_out.searchsorted(middles), side="right")
-        np.add.at(joined, places, part.stretches.T + np.outer(shares, offsets))
+        gather = sparse.csr_array((np.ones(N_STRETCHES), (places, np.arange(N_STRETCHES))), shape)
+        joined += gather @ part.stretches.T + np.outer(gather @ shares, offsets)
     return joined.T / len(folds)
 
 

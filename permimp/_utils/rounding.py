@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from permimp._utils.arrays import Array, slices
+from permimp._utils.arrays import Array, largest_by_row, slices
 
 
 class Tolerance(NamedTuple):
@@ -74,6 +74,13 @@ def noise_of(outputs: Array) -> float:
     return last_bits + _FLOAT32_NOISE * _spread_of(outputs)
 
 
+def most_noise_of(outputs: Array) -> float:
+    """Return a bound on ``noise_of``, which takes far less time."""
+    precision = max(np.finfo(outputs.dtype).eps, np.finfo(np.float32).eps)
+    largest = np.abs(outputs).max(initial=0, where=np.isfinite(outputs))
+    return (LAST_BITS * float(precision) + 2 * _FLOAT32_NOISE) * float(largest)
+
+
 def _spread_of(outputs: Array) -> float:
     """Return how far the outputs lie from their middle, without being led by a few huge ones.
 
@@ -81,7 +88,7 @@ def _spread_of(outputs: Array) -> float:
     would be only their rounding error.
     """
     finite = np.where(np.isfinite(outputs), outputs, 0).reshape(len(outputs), -1)
-    distances = np.unique(np.abs(finite - np.median(finite, axis=0)).max(axis=1))
+    distances = np.unique(largest_by_row(np.abs(finite - np.median(finite, axis=0))))
     usual = distances[min(len(distances) // 2 + 1, len(distances) - 1)]  # just above the median
     return min(float(distances[-1]), _OUTLIER_RATIO * float(usual))
 
@@ -91,7 +98,7 @@ def scale_of(outputs: Array) -> float:
 
     Tolerances follow it. A code such as 999999999 must not make all other rows look alike.
     """
-    sizes = np.abs(outputs).reshape(len(outputs), -1).max(axis=1)
+    sizes = largest_by_row(np.abs(outputs))
     sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
     if not len(sizes):
         return 0.0

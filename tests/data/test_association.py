@@ -15,7 +15,8 @@ N = 90
 
 
 def associations(table):
-    return Associations(table).of(np.arange(table.n_columns))
+    columns = np.arange(table.n_columns)
+    return Associations(table).of(columns, columns)
 
 
 def clusters_of(X, feature_groups=None, **options):

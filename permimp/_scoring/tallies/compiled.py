@@ -46,6 +46,13 @@ def add_paired(
 
 
 @compiled()
+def add_to_donors(sums: Array, donors: Array, amounts: Array) -> None:
+    """Do what ``np.add.at`` does, which takes twice as long on a tall table."""
+    for i in range(len(donors)):
+        sums[np.uint32(donors[i])] += amounts[i]
+
+
+@compiled()
 def add_squared_rises(
     terms: Array,
     errors: Array,

@@ -1,6 +1,7 @@
 """The tallies of scores: each sums the drops in one metric, and what their errors need."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -339,9 +340,14 @@ class RowSums:
 
     def start(self, donors: Array) -> None:
         """Take the donors of a run of repeats, of shape (1 or groups, repeats, rows)."""
-        if self._mass is not None and self._counts_donors:
-            for drawn in donors[0]:
-                np.add.at(self._totals["exposure"], drawn, self._mass[self._scope.span])
+        if self._mass is None or not self._counts_donors:
+            return
+        mass = np.require(self._mass[self._scope.span], requirements=["C", "W"])
+        add: Any = np.add.at
+        if self._scope.compiled:
+            from permimp._scoring.tallies.compiled import add_to_donors as add
+        for drawn in donors[0]:
+            add(self._totals["exposure"], np.ascontiguousarray(drawn), mass)
 
     def add(self, rises: Array, groups: Array, donors: Array, rows: slice) -> None:
         """Take rises of shape (groups, repeats, rows), and the donors of the last two axes."""
@@ -359,13 +365,12 @@ class RowSums:
             add_paired(rises, groups, donors, rows.start, mass, influence, squares, cross)
             return
         by_row = rises.sum(axis=1)
-        donors = donors.ravel().astype(np.intp)
         squares[groups] += np.einsum("gri,gri->g", rises, rises)
         if len(mass):
             cross[groups] += np.einsum("gi,i->g", by_row, mass)
-        for k, group in enumerate(groups):
-            influence[group, rows] += by_row[k]
-            np.add.at(influence[group], donors, rises[k].ravel())
+        influence[groups, rows] += by_row
+        places = groups[:, None] * influence.shape[1] + donors.ravel()
+        np.add.at(influence.reshape(-1), places.ravel(), rises.ravel())
 
     def variance(self, means: Array) -> SamplingVariance:
         """Return the variance of the importances, which are ``means``. Call it only once."""
