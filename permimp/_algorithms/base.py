@@ -109,6 +109,15 @@ class OutputRequest:
     ranked: bool = False  # the order of the outputs matters, and so do their ties
     n_threads: int = 1  # for the work that comes before the tasks
     insisted: bool = False  # the caller named the algorithm
+    vetted: bool = False  # a like model has passed all checks on these rows, so brief ones do
+    # The model's own outputs, if they are known. ``replace`` drops them, since it may change both
+    # the model and the table.
+    known: Outputs | None = field(default=None, init=False)
+
+    def knowing(self, own_outputs: Outputs) -> Self:
+        request = replace(self)
+        object.__setattr__(request, "known", own_outputs)
+        return request
 
     def check_outputs_suffice(self) -> None:
         if self.opaque:
@@ -116,18 +125,20 @@ class OutputRequest:
 
     def own_outputs(self) -> Outputs:
         """Return the model's own outputs on all rows."""
-        rows = np.arange(self.table.n_rows)
+        return dict(self.known or self.outputs_of(np.arange(self.table.n_rows)))
+
+    def outputs_of(self, rows: Array) -> Outputs:
         return self.predict([Move(np.arange(0), rows, rows)])
 
     def predict(self, moves: Sequence[Move], methods: Sequence[str] | None = None) -> Outputs:
         """Call the model on the stacked moves, in batches of bounded size."""
-        batches = list(_batches(moves, self._batch_rows()))
+        batches = list(_batches(moves, self.batch_rows()))
         return {
             method: np.concatenate([self.model.call(method, self.table.mix(b)) for b in batches])
             for method in methods or self.methods
         }
 
-    def _batch_rows(self) -> int:
+    def batch_rows(self) -> int:
         table = self.table
         # A batch may always be as tall as the table, which "brute" predicts in one call too.
         most = table.n_rows
@@ -206,6 +217,10 @@ class Algorithm(ABC):
     @abstractmethod
     def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         """Cover each group, repeat and row once. ``donors`` is (1 or groups, repeats, rows)."""
+
+    def predicts_whole(self, columns: Array, n_repeats: int) -> bool:
+        """Tell whether each shuffle of a group is one call of the model, as in scikit-learn."""
+        return False
 
     def baseline(self, rows: Array) -> Outputs:
         """Return the outputs of some rows without a shuffle."""

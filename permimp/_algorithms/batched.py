@@ -16,7 +16,7 @@ from permimp._algorithms.brute import WORTH_ONE_COPY, Brute
 from permimp._data import Move, Table, factorize
 from permimp._utils.arrays import Array
 from permimp._utils.memory import Share, items_per_chunk
-from permimp._utils.rounding import noise_of
+from permimp._utils.rounding import most_noise_of, noise_of
 
 _LARGE_TABLE = 2**21  # bytes; from here on, copying the rows can cost as much as the model
 _INDEX_BYTES = 64  # for the positions and codes that go with one prediction
@@ -85,17 +85,26 @@ class Batched(Algorithm):
         table = self.request.table
         self._is_large = table.n_rows * table.row_bytes > _LARGE_TABLE
         self._codes = GroupCodes(table)
+        floats = {m: outputs for m, outputs in self.unshuffled.items() if outputs.dtype.kind == "f"}
+        self._most_noise = {method: most_noise_of(outputs) for method, outputs in floats.items()}
 
     def with_extra_donors(self, rows: Array, extra: Table) -> "Batched":
         return Batched(self._brute.with_extra_donors(rows, extra))
 
     def blocks(self, groups: Sequence[Array], rows: Array, donors: Array) -> Iterator[Block]:
         repetitive = [self._is_repetitive(group, donors.shape[1]) for group in groups]
-        in_place = self._is_large and donors.shape[1] >= WORTH_ONE_COPY
-        predict_all = self._brute.blocks if in_place else self._stacked
+        predict_all = self._brute.blocks if self._is_in_place(donors.shape[1]) else self._stacked
         for block in route(repetitive, self._distinct, predict_all, groups, rows, donors):
             self._remove_batch_noise(block, groups, rows, donors)
             yield block
+
+    def _is_in_place(self, n_repeats: int) -> bool:
+        return self._is_large and n_repeats >= WORTH_ONE_COPY
+
+    def predicts_whole(self, columns: Array, n_repeats: int) -> bool:
+        request = self.request
+        is_whole = self._is_in_place(n_repeats) or request.batch_rows() == request.table.n_rows
+        return is_whole and not self._is_repetitive(columns, n_repeats)
 
     @cached_property
     def _sample_codes(self) -> GroupCodes:
@@ -166,8 +175,7 @@ class Batched(Algorithm):
 
     @cached_property
     def _noise(self) -> dict[str, float]:
-        floats = {m: outputs for m, outputs in self.unshuffled.items() if outputs.dtype.kind == "f"}
-        return {method: noise_of(outputs) for method, outputs in floats.items()}
+        return {method: noise_of(self.unshuffled[method]) for method in self._most_noise}
 
     def _remove_batch_noise(
         self, block: Block, groups: Sequence[Array], rows: Array, donors: Array
@@ -178,13 +186,15 @@ class Batched(Algorithm):
         But a tiny change can also be real. So the repeat with the largest change is predicted
         again as "brute" does it, and the change is undone only if that shows none.
         """
-        for method, noise in self._noise.items():
-            own = self.unshuffled[method][rows]
+        for method, most_noise in self._most_noise.items():
+            own = self.unshuffled[method].take(rows, axis=0)
             for k, group in enumerate(block.groups):
                 shuffled, places = _outputs_of_group(block, method, k)
                 unshuffled = own if places is None else own[places % len(rows)]
-                changes = np.abs(shuffled - unshuffled)
-                if not 0 < changes.max(initial=0) <= noise:
+                changes = shuffled - unshuffled
+                np.abs(changes, out=changes)
+                size = changes.max(initial=0)
+                if not 0 < size <= most_noise or size > self._noise[method]:
                     continue
                 largest = np.unravel_index(changes.argmax(), changes.shape)[0]
                 repeat = largest if places is None else places[largest] // len(rows)

@@ -19,7 +19,8 @@ from permimp._utils.workers import stop_if_cancelled
 WORTH_ONE_COPY = 4  # shuffles, which repay making one copy of X for all and checking it afterwards
 
 _LEAST_PROBED = 128  # rows
-_PROBED_SHARE = 1 / 128  # of the predictions of the job, up to all the rows
+_MOST_PROBED = 2**14
+_PROBED_SHARE = 1 / 128  # of the predictions of the job
 _LEAST_TOLERANCE = 1e-10
 _REASONS = {
     "noise": "the model gives different outputs for the same input",
@@ -38,7 +39,7 @@ class Brute(Algorithm):
         }
         self._calls |= request.opaque
         self._reuses_input = True
-        self.unshuffled = self.baseline(np.arange(request.table.n_rows))
+        self.unshuffled = request.known or self.baseline(np.arange(request.table.n_rows))
         self.mismatch = self._find_mismatch()
 
     def check_rows_stand_alone(self) -> None:
@@ -49,6 +50,9 @@ class Brute(Algorithm):
 
     def with_extra_donors(self, rows: Array, extra: Table) -> Self:
         return self._copy_with_rows(rows, extra)
+
+    def predicts_whole(self, columns: Array, n_repeats: int) -> bool:
+        return True
 
     def baseline(self, rows: Array) -> Outputs:
         outputs = self._trials([np.arange(0)], rows, rows[None, None])
@@ -62,8 +66,9 @@ class Brute(Algorithm):
 
     def is_unchanged(self, method: str, columns: Array, rows: Array, donors: Array) -> bool:
         """Tell whether one shuffle leaves the outputs as they are, to the last bit."""
-        whole = len(rows) == self.request.table.n_rows
-        before = (self.unshuffled if whole else self.baseline(rows))[method]
+        is_whole = np.array_equal(rows, np.arange(self.request.table.n_rows))
+        is_same_batch = is_whole and not self.request.known
+        before = (self.unshuffled if is_same_batch else self.baseline(rows))[method]
         after = self._trials([columns], rows, donors[None, None])[method][0, 0]
         return np.array_equal(before, after)
 
@@ -100,9 +105,12 @@ class Brute(Algorithm):
 
     def _find_mismatch(self) -> str | None:
         """Tell why the model is not a function of each row alone, or None if it is one."""
-        if not self.request.opaque and self._treats_rows_alone():
+        if not self.request.opaque and (self.request.vetted or self._treats_rows_alone()):
             return None
-        again = self.baseline(np.arange(self.request.table.n_rows))
+        rows = np.arange(self.request.table.n_rows)
+        if self.request.known:  # those came from other batches
+            self.unshuffled = self.baseline(rows)
+        again = self.baseline(rows)
         if not all(_same(again[key], outputs) for key, outputs in self.unshuffled.items()):
             return "noise"
         return None if self.request.opaque else "mixing"
@@ -116,7 +124,7 @@ class Brute(Algorithm):
         request = self.request
         model = request.model
         table = request.table
-        affordable = min(table.n_rows, _PROBED_SHARE * request.n_predictions)
+        affordable = min(_MOST_PROBED, _PROBED_SHARE * request.n_predictions)
         rows = another_batch(table, max(_LEAST_PROBED, int(affordable)))
         try:
             seen = {m: model.call(m, table.rows(rows)) for m in request.methods}

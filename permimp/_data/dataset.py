@@ -288,6 +288,17 @@ class Dataset:
             self.fingerprint,
         )
 
+    @property
+    def single_target(self) -> Array | None:
+        """y, if it is one plain value for each row."""
+        y = None if isinstance(self.y, Mapping | None) else as_array(self.y)
+        return None if y is None or y.size != len(y) or y.dtype.names else y.ravel()
+
+    def class_codes(self, has_classes: bool) -> Array:
+        """Number the class of each row. Without one class for each row, all get 0."""
+        y = self.single_target if has_classes else None
+        return np.zeros(len(self.positions), dtype=int) if y is None else factorize(y)
+
     def cut(self, params: dict[str, Any], rows: Array) -> dict[str, Any]:
         """Take ``rows`` of each parameter that has one entry per row."""
         n = len(self.positions)

@@ -22,6 +22,7 @@ _REPEATED_ROWS = 7
 _CATEGORY_COLUMNS = 8  # whose categories each get a row
 _CATEGORIES = 16  # in each of those columns
 _PIECES = 256  # of the rows, in the search for a column's extremes
+_CACHED_VALUES = 2**19
 _LEAST_WIDTH = 64  # NumPy is slow on shorter rows
 _SHARE_OF_MISSING = 1 / 8
 _SHARE_OF_ENDS = 1 / 4  # of the numbers drawn, at least these are a column's least or greatest
@@ -60,7 +61,8 @@ def _rare_rows_of_column(table: Table, j: int) -> Array:
 
 def extreme_rows(values: Array) -> Array:
     """Return rows with each column's least number, greatest number and a NaN."""
-    if values.flags.f_contiguous and not np.isnan(values.max()):
+    is_quick = values.flags.f_contiguous or values.size <= _CACHED_VALUES
+    if is_quick and not np.isnan(values.max()):
         return np.union1d(values.argmin(axis=0), values.argmax(axis=0))
     n_rows, n_columns = values.shape
     n_joined = _LEAST_WIDTH // n_columns
@@ -150,8 +152,13 @@ class Probe(NamedTuple):
         return [Move(columns, self.rows, self.donors) for columns in self.groups]
 
 
-def probes(table: Table, extra_rows: Sequence[int] = ()) -> list[Probe]:
-    """Return one probe for columns that are mixed up, and one for values that are misread."""
+def probes(table: Table, extra_rows: Sequence[int] = (), brief: bool = False) -> list[Probe]:
+    """Return one probe for columns that are mixed up, and one for values that are misread.
+
+    If a like model has passed those on these rows, a ``brief`` one will do.
+    """
+    if brief:
+        return [_probe_of_half(table)]
     odd_rows = np.union1d(rare_rows(table), extra_rows).astype(int)
     if not len(odd_rows):
         return [_probe_of_columns(table)]
@@ -170,16 +177,24 @@ def _probe_of_columns(table: Table) -> Probe:
     return Probe(groups, rows, np.roll(rows, len(rows) // 2))
 
 
+def _probe_of_half(table: Table) -> Probe:
+    """Move half of the columns, picked at random."""
+    rows = spaced_rows(table.n_rows, _ORDINARY_ROWS)
+    columns = np.random.default_rng(0).permutation(_columns_in_use(table, rows))
+    return Probe([np.sort(columns[::2])], rows, np.roll(rows, len(rows) // 2))
+
+
 def _probe_of_values(table: Table, odd_rows: Array) -> Probe:
     """Swap every other column between each odd row and an ordinary one.
 
     So each odd value is once kept, once replaced, and once given to an ordinary row.
     """
     partners = (odd_rows + table.n_rows // 2) % table.n_rows
-    rows = np.append(odd_rows, partners)
+    is_ordinary = ~np.isin(partners, odd_rows)  # in a wide table, most rows are odd themselves
+    rows = np.append(odd_rows, partners[is_ordinary])
     columns = _columns_in_use(table, rows)
     halves = [columns[first::2] for first in range(min(2, len(columns)))]
-    return Probe(halves, rows, np.append(partners, odd_rows))
+    return Probe(halves, rows, np.append(partners, odd_rows[is_ordinary]))
 
 
 def _columns_in_use(table: Table, rows: Array) -> Array:

@@ -7,13 +7,49 @@ Where rows are drawn as whole ``labels``, values that lie in a few labels are ra
 import numpy as np
 
 from permimp._data.table import Table, factorize
-from permimp._utils.arrays import Array
+from permimp._utils.arrays import Array, slices
+from permimp._utils.memory import Share, items_per_chunk
 
 _SAMPLED_ROWS = 1000  # on which a column's values are counted
 _MOST_LEVELS = 32  # numbers with more values are taken by their size, and the rarer levels as one
 
 
-def column_rarity(table: Table, j: int, labels: Array | None) -> float:
+def column_rarities(table: Table, columns: Array, labels: Array | None) -> Array:
+    rarities = np.full(table.n_columns, np.nan)
+    native = table.native
+    if labels is None and table.is_numeric and type(native) is np.ndarray:
+        rarities = _of_amounts(native)
+    for j in columns[np.isnan(rarities[columns])]:
+        rarities[j] = _of_column(table, j, labels)
+    return rarities[columns]
+
+
+def _of_amounts(X: Array) -> Array:
+    """Return the kurtosis of the columns that hold many finite numbers, and NaN for the others.
+
+    It is what ``rarity`` finds, but an array is much sooner read by rows than column by column.
+    """
+    squares = np.zeros(X.shape[1])
+    fourth_powers = np.zeros(X.shape[1])
+    with np.errstate(all="ignore"):
+        means = X.mean(axis=0, dtype=float)
+        for rows in slices(len(X), items_per_chunk(8 * X.shape[1], Share.SMALL_CACHE)):
+            piece = X[rows] - means
+            piece *= piece
+            squares += piece.sum(axis=0)
+            fourth_powers += np.einsum("ij,ij->j", piece, piece)
+        kurtosis = len(X) * fourth_powers / squares**2
+    is_sound = np.isfinite(kurtosis) & (kurtosis >= 1)  # the powers may be too large or too small
+    return np.where(is_sound & ~_has_few_values(X), kurtosis, np.nan)
+
+
+def _has_few_values(numbers: Array) -> Array:
+    """Tell it of each column, from a sample."""
+    sample = np.sort(numbers[:: 1 + len(numbers) // _SAMPLED_ROWS], axis=0)
+    return np.count_nonzero(sample[1:] != sample[:-1], axis=0) < _MOST_LEVELS
+
+
+def _of_column(table: Table, j: int, labels: Array | None) -> float:
     if not table.is_matrix:
         return 1.0
     values = table.column(j)
@@ -37,7 +73,7 @@ def rarity(values: Array, labels: Array | None) -> float:
     if not is_finite.all():
         found.append(_of_levels(is_finite.astype(int), labels))
         numbers[~is_finite] = numbers[is_finite].mean() if is_finite.any() else 0
-    if len(np.unique(numbers[:: 1 + len(numbers) // _SAMPLED_ROWS])) <= _MOST_LEVELS:
+    if _has_few_values(numbers):
         found.append(_of_levels(factorize(values), labels))
     numbers -= numbers.mean()
     if furthest := max(numbers.max(), -numbers.min()):

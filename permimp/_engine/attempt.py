@@ -43,7 +43,7 @@ def attempt(
 
     if not algorithm.calls_the_model:
         try:
-            with _checked_outputs(algorithm) as own_outputs:
+            with _checked_outputs(request, algorithm) as own_outputs:
                 outcome = work(algorithm)
                 own = own_outputs()
             verify(outcome, own)
@@ -69,22 +69,24 @@ def checks_in_background(algorithm: Algorithm) -> bool:
 
 
 @contextmanager
-def _checked_outputs(algorithm: Algorithm) -> Iterator[Callable[[], Outputs]]:
+def _checked_outputs(
+    request: OutputRequest, algorithm: Algorithm
+) -> Iterator[Callable[[], Outputs]]:
     """Yield a function that returns the model's own outputs, which have been compared with ours.
 
     With several workers, the model predicts while the work is being done. Else it goes first.
     """
     if checks_in_background(algorithm):
-        with in_background(partial(_check_unshuffled_outputs, algorithm)) as own:
+        with in_background(partial(_check_unshuffled_outputs, request, algorithm)) as own:
             yield own.result
     else:
-        outputs = _check_unshuffled_outputs(algorithm)
+        outputs = _check_unshuffled_outputs(request, algorithm)
         yield lambda: outputs
 
 
-def _check_unshuffled_outputs(algorithm: Algorithm) -> Outputs:
+def _check_unshuffled_outputs(request: OutputRequest, algorithm: Algorithm) -> Outputs:
     with MODEL_LOCK:  # the tasks may ask the model too
-        own = algorithm.request.own_outputs()
+        own = request.own_outputs()
     for method, theirs in own.items():
         compare_outputs(method, algorithm.unshuffled[method], theirs, algorithm.hints.is_float32)
     return own

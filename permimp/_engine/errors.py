@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from permimp._data import as_array, factorize
+from permimp._data import factorize
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.measurement import Measurement
 from permimp._inference.row_order import runs_of_alike_targets
@@ -29,6 +29,7 @@ _MOST_PARTS = 10
 _RUNS_PER_PART = 2  # if neighbouring rows are alike, and so must stay together
 LEAST_ROWS = 5  # for a standard error, and in each part
 _SUM_TOLERANCE = 1e-6
+NOT_ASKED_FOR = 'It was measured with intervals=False. Use "auto" or True.'
 _TRAINING_ROWS = (
     "The model was fitted on these rows, where even noise looks important, so there are no "
     "intervals or p-values."
@@ -62,7 +63,7 @@ def describe_errors(
         return errors.withheld(reason) if reason else errors
 
     if not options.intervals:
-        reason = 'It was measured with intervals=False. Use "auto" or True.'
+        reason = NOT_ASKED_FOR
     else:
         reason = shortage or (
             f"{metric.name!r} has no intervals by default, since they take extra predictions. "
@@ -145,9 +146,7 @@ class DisjointPartErrors:
         else:
             labels = None
 
-        classes = np.zeros(n_rows, dtype=int)
-        if self._measurement.inputs.model.classes is not None and as_array(data.y).size == n_rows:
-            classes = factorize(as_array(data.y).ravel())
+        classes = data.class_codes(self._measurement.inputs.model.classes is not None)
         counted = np.ones(n_rows, bool) if data.weights is None else data.weights > 0
         present = np.unique(classes[counted])
         fewest = min(len(np.unique(units[counted & (classes == c)])) for c in present)

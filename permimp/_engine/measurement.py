@@ -1,42 +1,48 @@
 """One measurement: an algorithm's outputs are scored, and the scores are verified."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from permimp._algorithms import Algorithm, OutputRequest, choose
 from permimp._algorithms.checked import MODEL_LOCK
 from permimp._data import Move, Table
-from permimp._data.probe import spaced_rows
+from permimp._data.probe import another_batch, spaced_rows
 from permimp._engine.attempt import attempt, checks_in_background
 from permimp._engine.inputs import CheckedInputs
 from permimp._engine.loop import run_job
 from permimp._engine.planning import Job, with_listed_draws
+from permimp._engine.recall import Recall
 from permimp._engine.reporting import deliver, make_result, meaning_of, notes_of
+from permimp._engine.verification import (
+    KeptShuffle,
+    real_scorers,
+    score_plainly,
+    verify_baselines,
+    verify_shuffle,
+)
 from permimp._inference.standard_errors import Evidence
-from permimp._models.model import Function
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors
 from permimp._scoring.binding import Scoring
 from permimp._scoring.metrics.metric import Metric
-from permimp._scoring.resolve import call_score
-from permimp._scoring.scorers import Scorer, apply, as_score
 from permimp._scoring.tallies import tally_for
 from permimp._scoring.tallies.base import Summary
 from permimp._utils.arrays import Array, Outputs
 from permimp._utils.errors import Declined
-from permimp._utils.memory import Share, items_per_chunk
-from permimp._utils.rounding import RANK_SCORE_SLACK, SCORE_SLACK, SCORES
 from permimp._utils.workers import Workers, in_background
 from permimp.samplers._draws import Draws, Listed
 
 Outcome = TypeVar("Outcome")
 
 _GUESSING_ROWS = 300  # on fewer, a rank metric asks the model about ties
+# A job with so few shuffles has its real one made on a sample, where that can stand for all rows.
+_FEW_SHUFFLES = 32
+_SAMPLED_SHARE = 64  # one row in so many
+_LEAST_SAMPLED = 64  # rows
 _NEARLY_TOP = 0.5  # a group with this share of the largest importance tests a fast path as well
 
 
@@ -46,6 +52,8 @@ class Series:
 
     length: float = 1  # many measurements repay a wait for the compiler
     verified: bool = False  # one of them has passed the check by a real shuffle
+    vetted: bool = False  # they have passed all other checks too, on all of these rows
+    recall: Recall | None = None  # the outputs of the earlier ones, if these are rounds
 
 
 ALONE = Series()
@@ -94,14 +102,17 @@ def measure(
         n_predictions=series.length * n_trials * inputs.data.table.n_rows,
         ranked=scoring.ranks,
         n_threads=inputs.workers.local_count,
+        vetted=series.vetted,
     )
+    if series.recall is not None and algorithm != "brute":
+        request = request.knowing(series.recall.own_outputs(request.outputs_of))
 
     def work_with(chosen: Algorithm) -> tuple[Measurement, Outcome]:
-        measurement = Measurement(inputs, scoring, chosen, rows, not series.verified)
+        measurement = Measurement(inputs, scoring, chosen, rows, series)
         return measurement, work(measurement)
 
     try:
-        return attempt(request, algorithm, work_with, lambda done, own: _verify(done[0], own))
+        return attempt(request, algorithm, work_with, lambda done, own: done[0].verify(own))
     except Declined as reason:
         # Even the model's own outputs get another score than the caller's scorer gives.
         if needs_row_losses:
@@ -111,7 +122,7 @@ def measure(
             ) from None
         note = f"The real scorer got whole tables, since a faster way was declined: {reason}."
 
-    scoring = Scoring(_real_scorers(inputs), inputs.model, inputs.data)
+    scoring = Scoring(real_scorers(inputs), inputs.model, inputs.data)
     request = replace(request, methods=scoring.methods, opaque=_opaque_calls(scoring, table))
     brute = choose(request, "brute")
     brute.notes.append(note)
@@ -131,19 +142,11 @@ def _opaque_calls(scoring: Scoring, table: Table) -> dict[str, Callable[[Any, Ar
     return {key: partial(score, call) for key, call in scoring.opaque.items()}
 
 
-class _Shuffle(NamedTuple):
-    """One shuffle, and the drop that we found for each metric."""
-
-    move: Move
-    drops: list[float]
-    real_scores: list[float] | None = None  # if they are known already
-
-
 class Measurement:
     """Checked inputs, with an algorithm for them and their baseline scores.
 
-    ``rows`` are those of the inputs in the algorithm's table, if that has others too. With
-    ``keeps_shuffle``, one shuffle of its first job is kept, to be made again for real.
+    ``rows`` are those of the inputs in the algorithm's table, if that has others too. Unless the
+    ``series`` is verified, one shuffle of the first job is kept, to be made again for real.
     """
 
     def __init__(
@@ -152,14 +155,16 @@ class Measurement:
         scoring: Scoring,
         algorithm: Algorithm,
         rows: Array | None,
-        keeps_shuffle: bool,
+        series: Series,
     ) -> None:
         self.inputs = inputs
         self.scoring = scoring
         self.algorithm = algorithm
-        self.shuffle: _Shuffle | None = None
+        self.shuffle: KeptShuffle | None = None
         has_known_scorer = any(scorer.recipe for scorer in scoring.scorers)
-        self._keeps_shuffle = keeps_shuffle and has_known_scorer and algorithm.mismatch != "noise"
+        can_verify = has_known_scorer and algorithm.mismatch != "noise"
+        self._keeps_shuffle = can_verify and not series.verified
+        self._recall = series.recall
 
         self.rows = rows
         outputs = algorithm.unshuffled if self.rows is None else algorithm.baseline(self.rows)
@@ -189,10 +194,12 @@ class Measurement:
             cure="Give n_repeats a count, or lower max_samples.",
         )
         job = with_listed_draws(job)
+        if self._recall is not None:
+            job = self._recall.complete(job, workers)
         if not self._keeps_shuffle or self.shuffle is not None:
             return run_job(job, workers)
         is_plain = metrics is self.metrics and not (job.meets_every_donor or draws.is_all_pairs)
-        if is_plain and job.rows is None and checks_in_background(self.algorithm):
+        if is_plain and job.rows is None and checks_in_background(job.algorithm):
             return self._run_beside_a_real_shuffle(job, workers)
         summaries = run_job(job, workers)
         self.shuffle = self._pick_shuffle(job, summaries, is_plain)
@@ -205,7 +212,7 @@ class Measurement:
 
         def score_for_real() -> list[float]:
             with MODEL_LOCK:
-                return _score_plainly(self.algorithm, self.inputs, move)
+                return score_plainly(self.algorithm, self.inputs, move)
 
         with in_background(score_for_real) as real:
             summaries = run_job(job, workers)
@@ -213,29 +220,70 @@ class Measurement:
         means = summaries[0].drops.mean(axis=1)
         if means[guess] >= _NEARLY_TOP * means.max():
             drops = [summary.drops[guess, -1] for summary in summaries]
-            self.shuffle = _Shuffle(move, drops, real_scores)
+            self.shuffle = KeptShuffle(self.inputs, self.metrics, move, drops, real_scores)
         else:
             self.shuffle = self._pick_shuffle(job, summaries, is_plain=True)
         return summaries
 
-    def _pick_shuffle(self, job: Job, summaries: list[Summary], is_plain: bool) -> _Shuffle:
+    def _pick_shuffle(self, job: Job, summaries: list[Summary], is_plain: bool) -> KeptShuffle:
         """Take the last repeat of the most important group, or else one plain shuffle of it."""
         top = int(np.nan_to_num(summaries[0].drops.mean(axis=1), nan=-np.inf).argmax())
         rows = np.arange(self.inputs.data.table.n_rows) if self.rows is None else self.rows
-        if is_plain:
-            move = Move(job.groups[top], rows, job.draws.last_repeat(top))
-            return _Shuffle(move, [summary.drops[top, -1] for summary in summaries])
+        columns = job.groups[top]
+        if not is_plain:
+            return self._shuffle_once(columns, rows, self.inputs, self.metrics)
+        if (sample := self._sample_for_shuffle(job, columns)) is not None:
+            metrics = self.scoring.bind(self.algorithm.baseline(sample), sample)
+            inputs = replace(self.inputs, data=self.inputs.data.take(sample))
+            return self._shuffle_once(columns, sample, inputs, metrics)
+        move = Move(columns, rows, job.draws.last_repeat(top))
+        drops = [summary.drops[top, -1] for summary in summaries]
+        return KeptShuffle(self.inputs, self.metrics, move, drops)
 
-        move = Move(job.groups[top], rows, np.random.RandomState(0).permutation(rows))
+    def _sample_for_shuffle(self, job: Job, columns: Array) -> Array | None:
+        """Pick some rows for the real shuffle, if it would be much of a short job.
+
+        That will do only if the model has seen each shuffle whole, as in scikit-learn. Then just
+        the way of scoring is left to check.
+        """
+        is_short = len(job.groups) * job.n_repeats < _FEW_SHUFFLES
+        is_tall = job.rows is None and job.n_rows >= _SAMPLED_SHARE * _LEAST_SAMPLED
+        by_row = self.algorithm.mismatch is None and all(m.by_row for m in self.metrics)
+        if not (is_short and is_tall and by_row):
+            return None
+        if not self.algorithm.predicts_whole(columns, job.n_repeats):
+            return None
+        data = self.inputs.data
+        rows = np.unique(another_batch(data.table, job.n_rows // _SAMPLED_SHARE))
+        # A scorer may refuse rows that lack a class, or weight.
+        classes = self.inputs.model.classes
+        counted = rows if data.weights is None else rows[data.weights[rows] > 0]
+        seen = data.take(counted, table=data.table).class_codes(classes is not None)
+        has_all_classes = classes is None or seen.max(initial=0) + 1 == len(classes) > 1
+        return rows if has_all_classes and len(counted) >= _LEAST_SAMPLED else None
+
+    def _shuffle_once(
+        self, columns: Array, rows: Array, inputs: CheckedInputs, metrics: list[Metric]
+    ) -> KeptShuffle:
+        """Shuffle some rows of the algorithm's table, which are those of the other arguments."""
+        move = Move(columns, rows, np.random.RandomState(0).permutation(rows))
         draws = Listed(move.donors[None, None])
-        plain = Job(
+        job = Job(
             algorithm=self.algorithm,
-            tallies=[tally_for(metric, draws, intervals=False) for metric in self.metrics],
-            groups=[move.columns],
+            tallies=[tally_for(metric, draws, intervals=False) for metric in metrics],
+            groups=[columns],
             draws=draws,
-            rows=self.rows,
+            rows=rows,
         )
-        return _Shuffle(move, [summary.drops[0, 0] for summary in run_job(plain, Workers())])
+        drops = [summary.drops[0, 0] for summary in run_job(job, Workers())]
+        return KeptShuffle(inputs, metrics, move, drops)
+
+    def verify(self, own: Outputs) -> None:
+        """Raise ``Declined`` unless the baselines and the kept shuffle's drops are real."""
+        verify_baselines(self.algorithm, self.metrics, own, self.rows)
+        own.clear()  # a tall table needs the room
+        if self.shuffle is not None:
+            verify_shuffle(self.algorithm, self.shuffle)
 
     def drops(self, groups: Sequence[Array], draws: Draws, workers: Workers) -> Array:
         """Return the fall in score, as metrics × groups × repeats."""
@@ -298,75 +346,3 @@ def check_baseline(name: str, score: float) -> None:
             "nothing can drop from it. Check y and the model's outputs on these rows, or choose "
             "another scoring."
         )
-
-
-def _verify(measurement: Measurement, own: Outputs) -> None:
-    """Raise ``Declined`` unless the baselines, and the drops of one shuffle, are the real ones."""
-    _check_baselines_against(measurement, own)
-    own.clear()  # a tall table needs the room
-    if measurement.shuffle is not None:
-        check_shuffle(measurement, *measurement.shuffle)
-
-
-def _check_baselines_against(measurement: Measurement, own: Outputs) -> None:
-    algorithm = measurement.algorithm
-    known = [metric for metric in measurement.metrics if not metric.opaque]
-    for metric in known:
-        outputs = own[metric.method]
-        if measurement.rows is not None:
-            outputs = outputs[measurement.rows]
-        if np.array_equal(outputs, metric.outputs):
-            continue
-        if _differ(algorithm, metric, metric.baseline, replace(metric, outputs=outputs).baseline):
-            raise Declined(f"its baseline {metric.name} differs from that of the model's outputs")
-
-
-def check_shuffle(
-    measurement: Measurement, move: Move, drops: list[float], scores: list[float] | None = None
-) -> None:
-    """Shuffle and score as scikit-learn does, and compare each metric's drop with ours."""
-    found = [pair for pair in zip(measurement.metrics, drops, strict=True) if not pair[0].opaque]
-    scores = scores or _score_plainly(measurement.algorithm, measurement.inputs, move)
-    for (metric, drop), score in zip(found, scores, strict=True):
-        if _differ(measurement.algorithm, metric, metric.baseline - drop, score):
-            raise Declined(f"its drop in {metric.name} differs from that of a real shuffle")
-
-
-def _differ(algorithm: Algorithm, metric: Metric, ours: float, theirs: float) -> bool:
-    """Tell whether two scores differ beyond rounding. A score of NaN differs from none."""
-    slack = RANK_SCORE_SLACK if algorithm.request.ranked else SCORE_SLACK
-    tolerance = SCORES.of(algorithm.hints.is_float32 or metric.outputs.dtype == np.float32)
-    return abs(ours - theirs) > slack + tolerance * max(abs(metric.baseline), abs(theirs))
-
-
-def _real_scorers(inputs: CheckedInputs) -> list[Scorer]:
-    """Return the scorers as functions that get the caller's object and a whole table."""
-    if isinstance(inputs.model, Function):  # no scorer can call a plain function
-        return inputs.scorers
-    first = inputs.scorers[0]
-    # The ``score`` of a wrapper seldom takes weights, and that of a ranker takes no queries.
-    if inputs.scoring is None and inputs.data.weights is None and not first.takes_groups:
-        return [Scorer(first.name, call_score)]
-    return [replace(scorer, recipe=None) for scorer in inputs.scorers]
-
-
-def _score_plainly(algorithm: Algorithm, inputs: CheckedInputs, move: Move) -> list[float]:
-    """Return each scorer's score after the move, or NaN where it refuses the shuffled outputs."""
-    # The other scorers have seen every shuffle already.
-    inputs = replace(inputs, scorers=[scorer for scorer in inputs.scorers if scorer.recipe])
-    model = inputs.model
-    table = algorithm.request.table
-    has_room = len(move.rows) <= items_per_chunk(table.row_bytes, Share.BUFFER)
-    whole = has_room or algorithm.mismatch == "mixing"
-    if whole and len(inputs.scorers) == 1 and not isinstance(model, Function):
-        (scorer,) = _real_scorers(inputs)
-        with suppress(Exception):  # as for a home-made model without the tags that a scorer reads
-            return [as_score(apply(scorer, model.given, table.mix([move]), inputs.data), scorer)]
-
-    # Else the model gives each output once, and the real scorers get it from a stand-in.
-    scoring = Scoring(inputs.scorers, model, inputs.data)
-    if whole:
-        outputs = {method: model.call(method, table.mix([move])) for method in scoring.methods}
-    else:
-        outputs = algorithm.request.predict([move], scoring.methods)
-    return [scoring.replayed_score(scorer, outputs) for scorer in inputs.scorers]

@@ -13,7 +13,7 @@ from sklearn.metrics import r2_score
 
 from permimp._data import Dataset, as_array
 from permimp._data.partitions import Partitions
-from permimp._engine.errors import note_on_training_rows, without_errors
+from permimp._engine.errors import NOT_ASKED_FOR, note_on_training_rows, without_errors
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.measurement import Measurement, check_baselines, measure
 from permimp._engine.reporting import make_result, meaning_of, notes_of
@@ -169,7 +169,7 @@ class PartitionedRows:
         sums = _Sums(*map(sum, zip(*(part.sums[k] for part in found), strict=True)))
         total_mass = sums.mass[:N_BATCHES].sum() / 2  # each pair is in two batches
         means = sums.rises[:, :N_BATCHES].sum(axis=1) / 2 / total_mass
-        errors = Errors(missing_because='It was measured with intervals=False. Use "auto" or True.')
+        errors = Errors(missing_because=NOT_ASKED_FOR)
         if self._options.intervals:
             terms = (sums.rises - np.outer(means, sums.mass)) / total_mass
             squares = sums.squares - 2 * means * sums.cross + means**2 * sums.mass_squares

@@ -2,7 +2,8 @@
 
 The rows are put in a random order. A *step* is a count of the first rows, and of repeats. Each
 round is a plain measurement of some groups at one step, so it has the usual errors. A group whose
-interval is too wide moves on to the step that should suffice, and its earlier values are dropped.
+interval is too wide moves on to the step that should suffice. ``recall.py`` keeps its earlier
+outputs, so only the new rows or repeats are predicted.
 
 Once the rows are used up, repeats are added. They only remove the noise of shuffling. If the rows
 are too few to reach ``tol`` at all, a group stops when that noise is under ``tol``.
@@ -12,7 +13,6 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import pairwise
 from time import perf_counter
 from typing import NamedTuple
 
@@ -20,8 +20,9 @@ import numpy as np
 from tqdm import tqdm
 
 from permimp._data import as_array, factorize
-from permimp._data.rare_values import column_rarity, concentration, rarity
+from permimp._data.rare_values import column_rarities, concentration, rarity
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
+from permimp._engine.recall import Recall
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors
 from permimp._utils.arrays import Array
@@ -34,16 +35,17 @@ _LEAST_OF_CLASS = 2  # rows, for a standard error
 _SIGHTINGS = 8  # a group stops only once its rare values should have been seen so often
 _LEAST_SIGHTINGS = 3  # with fewer, its interval has no bounds
 _LONGEST_JUMP = 8  # times the rows; an estimate from far fewer is not trusted
-_SPARE_ROWS = 1.1  # times those that seem to suffice, since a second try costs more
+_SPARE_ROWS = 1.1  # times those that seem to suffice, to spare a further round
 _LEAST_GROWTH = 1.5  # from the first step to the second
 _STOPPING_ALLOWANCE = 1.05  # on the error of a group that stops early; tuned by simulation
 _NOISE_SHARE = 0.5  # of the variance of one repeat, about so much is the noise of shuffling
-_CHECKS = 2  # a round also predicts its rows so often for the baseline and the checks
+_CHECKS = 2  # the most that a round predicts its rows, for the baseline and the checks
+_ROUND_COST = 3000  # predictions, which the other work of a round is taken to be worth
 
 _MISSED_TOL = "These groups did not reach tol"
 _BY_THE_CLOCK = "It was measured until max_time, so the numbers depend on the clock."
 
-Measure = Callable[[CheckedInputs, ShuffleOptions], list[ImportanceResult]]
+Measure = Callable[[CheckedInputs, ShuffleOptions, Recall], list[ImportanceResult]]
 
 
 class _Step(NamedTuple):
@@ -62,29 +64,34 @@ def measure_in_rounds(
     steps = _make_steps(inputs, options, order[:n_rows], labels, classes)
     rarities = _rarities(inputs, labels)
     progress = _Progress(steps, rarities, options)
+    recall = Recall(order, np.unique(progress.sizes).tolist(), seed)
     names = list(inputs.groups)
+    columns = list(inputs.groups.values())
 
     step = 0
     chosen = np.arange(len(names))
     shown = inputs.workers.verbose
     with tqdm(desc="permimp", total=len(names), unit="group", disable=not shown) as bar:
         while len(chosen):
-            rows = np.sort(order[: steps[step].n_rows])
+            rows = recall.take_sample(steps[step].n_rows)
             part = replace(
                 inputs,
                 data=inputs.data if len(rows) == len(order) else inputs.data.take(rows),
-                groups={names[group]: inputs.groups[names[group]] for group in chosen},
+                groups={names[group]: columns[group] for group in chosen},
                 workers=inputs.workers.quiet,
             )
             plain = replace(options, n_repeats=steps[step].n_repeats, max_samples=1.0)
+            n_predictions = progress.count_predictions(step, chosen)
             clock.start_round()
-            progress.record(step, chosen, measure(part, plain))
-            clock.end_round((len(chosen) + _CHECKS) * progress.efforts[step])
+            progress.record(step, chosen, measure(part, plain, recall))
+            clock.end_round(n_predictions)
 
-            n_open = int(progress.is_open().sum())
-            bar.n = len(names) - n_open
-            bar.set_postfix(open=n_open)
-            step, chosen = progress.next_round(clock.predictions_left())
+            still_open = [columns[k] for k in np.flatnonzero(progress.is_open())]
+            recall.keep_only(still_open)
+            bar.n = len(names) - len(still_open)
+            bar.set_postfix(open=len(still_open))
+            n_left = clock.predictions_left()
+            step, chosen = progress.next_round(n_left, recall.count_kept(columns, n_left))
 
     results = [_join(inputs, progress, metric) for metric in range(len(progress.means))]
     if options.max_time is not None:
@@ -133,22 +140,16 @@ def _whole_labels(inputs: CheckedInputs, options: ShuffleOptions, n_rows: int) -
 
 def _classes(inputs: CheckedInputs) -> Array:
     """Number the class of each row. Without classes, all rows get 0."""
-    data = inputs.data
-    no_classes = np.zeros(data.table.n_rows, dtype=int)
-    if isinstance(data.y, dict | None):
-        return no_classes
-    y = as_array(data.y)
     facts = [scorer.facts for scorer in inputs.scorers if scorer.facts is not None]
     of_classes = [fact for fact in facts if fact.needs in ("labels", "probabilities", "ranks")]
-    if y.size != len(y):
-        if any(fact.row_loss is None for fact in of_classes):
-            raise ValueError(
-                "tol and max_time need a metric that has intervals by default, and with several "
-                "labels for each row, this one has none. Save time with max_samples."
-            )
-        return no_classes
-    has_classes = (inputs.model.is_classifier or of_classes) and not y.dtype.names
-    return factorize(y.ravel()) if has_classes else no_classes
+    y = inputs.data.y
+    has_several = not isinstance(y, dict | None) and as_array(y)[:1].size > 1
+    if has_several and any(fact.row_loss is None for fact in of_classes):
+        raise ValueError(
+            "tol and max_time need a metric that has intervals by default, and with several "
+            "labels for each row, this one has none. Save time with max_samples."
+        )
+    return inputs.data.class_codes(inputs.model.is_classifier or bool(of_classes))
 
 
 def _random_order(labels: Array | None, classes: Array, rng: np.random.RandomState) -> Array:
@@ -174,7 +175,7 @@ def _make_steps(
     labels: Array | None,
     classes: Array,
 ) -> list[_Step]:
-    """Double the rows until they are used up, and then the repeats."""
+    """Double the rows until they are used up, and then let the repeats grow by half."""
     is_timed = options.max_time is not None
     least = _FIRST_ROWS_IN_TIME if is_timed else _FIRST_ROWS
     of_each_class = _LEAST_OF_CLASS if is_timed else _SIGHTINGS
@@ -194,7 +195,9 @@ def _make_steps(
         counts.insert(0, math.ceil(counts[0] / 2))
     if len(order) >= _LEAST_GROWTH * least:
         counts.insert(0, least)
-    repeats = [2**k for k in range(int(options.n_repeats).bit_length() - 1)] + [options.n_repeats]
+    repeats = [1]
+    while repeats[-1] < options.n_repeats:
+        repeats.append(min(max(repeats[-1] + 1, repeats[-1] * 3 // 2), options.n_repeats))
     steps = [_Step(int(ends[ends.searchsorted(count)]), 1) for count in counts]
     steps += [_Step(len(order), n_repeats) for n_repeats in repeats]
     return list(dict.fromkeys(steps))
@@ -211,7 +214,7 @@ def _rarities(inputs: CheckedInputs, labels: Array | None) -> _Rarities:
     data = inputs.data
     columns = np.unique(np.concatenate(list(inputs.groups.values())))
     by_column = np.ones(data.table.n_columns)
-    by_column[columns] = [column_rarity(data.table, j, labels) for j in columns]
+    by_column[columns] = column_rarities(data.table, columns, labels)
     of_groups = np.array([by_column[group].max(initial=1) for group in inputs.groups.values()])
     targets = data.y.values() if isinstance(data.y, dict) else [data.y]
     of_y = max((rarity(as_array(y), labels) for y in targets if y is not None), default=1.0)
@@ -257,6 +260,13 @@ class _Progress:
         self.place = np.zeros(n_groups, dtype=int)  # in that round
         self.step = np.zeros(n_groups, dtype=int)  # of that round
 
+    def count_predictions(self, step: int, groups: Array) -> float:
+        """Count the least that a round must predict."""
+        if not self.rounds:
+            return (len(groups) + _CHECKS) * self.efforts[step]
+        new_rows = max(self.sizes[step] - self.sizes[self.step.max()], 0)
+        return new_rows + np.sum(self.efforts[step] - self.efforts[self.step[groups]])
+
     def record(self, step: int, groups: Array, results: list[ImportanceResult]) -> None:
         if self.sizes[step] < self.sizes[-1]:
             results = [_widened(result) for result in results]
@@ -296,37 +306,36 @@ class _Progress:
             return self.step < len(self.sizes) - 1
         return ~self._suffices(self._tol)[np.arange(len(self.step)), self.step]
 
-    def next_round(self, most_predictions: float) -> tuple[int, Array]:
-        """Return the next step and its groups, which are none when all is done."""
-        is_open = self.is_open()
+    def next_round(self, most_predictions: float, kept: Array) -> tuple[int, Array]:
+        """Return the next step and its groups, which are none when all is done.
+
+        ``kept`` counts the outputs of each group that need not be predicted again.
+        """
+        costs = self.efforts - kept[:, None]  # groups × steps
+        room = most_predictions - _CHECKS * self.sizes
+        fits = (costs <= room) & (np.arange(len(self.sizes)) > self.step[:, None])
+        is_open = self.is_open() & fits.any(axis=1)
         if not is_open.any():
             return 0, np.arange(0)
 
+        # The widest interval goes first. It is mostly that of the largest importance, which
+        # settles what the other groups need.
         widths = np.where(self.step < self._least_step, np.inf, self._widths())
+        groups = np.flatnonzero(is_open)
+        groups = groups[np.argsort(-widths[groups], kind="stable")]
         target = self._tol
-        if self._is_timed:  # the widest go first
-            target = max(target, widths[is_open].max() / 2)
-            is_open &= widths >= target
-        wanted = self._steps_for(target)
-        step = self._lowest_step(wanted[is_open])
-        groups = np.flatnonzero(is_open & (wanted <= step))
+        if self._is_timed:
+            target = max(target, widths[groups[0]] / 2)
+            groups = groups[widths[groups] >= target]
+        wanted = self._steps_for(target)[groups]
+        step = min(wanted[0], np.flatnonzero(fits[groups[0]])[-1])
+        groups = groups[self._may_join(wanted, step) & fits[groups, step]]
+        return int(step), np.sort(groups[costs[groups, step].cumsum() <= room[step]])
 
-        # If time is short, take a smaller step or fewer groups.
-        while step > 0 and most_predictions < (1 + _CHECKS) * self.efforts[step]:
-            step -= 1
-        groups = groups[self.step[groups] < step]
-        room = min(most_predictions / self.efforts[step] - _CHECKS, len(groups))
-        widest_first = groups[np.argsort(-widths[groups], kind="stable")]
-        return step, np.sort(widest_first[: max(int(room), 0)])
-
-    def _lowest_step(self, wanted: Array) -> int:
-        """Return the lowest wanted step, or a later one if joining it saves more than it costs."""
-        steps = np.unique(wanted)
-        for step, later in pairwise(steps):
-            extra = np.sum(wanted <= step) * (self.efforts[later] - self.efforts[step])
-            if extra > _CHECKS * self.sizes[step]:
-                return int(step)
-        return int(steps[-1])
+    def _may_join(self, wanted: Array, step: int) -> Array:
+        """Mark the groups for which going further than they want costs less than another round."""
+        extra = np.bincount(wanted, self.efforts[step] - self.efforts[wanted])
+        return extra[wanted] <= _ROUND_COST
 
     def _steps_for(self, target: float) -> Array:
         """Return the next step of each group: the first that suffices, or the longest jump."""

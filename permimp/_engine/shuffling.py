@@ -7,10 +7,11 @@ from functools import partial
 import numpy as np
 from sklearn.utils.random import sample_without_replacement
 
-from permimp._data import Table, as_array, factorize
+from permimp._data import Table
 from permimp._engine.errors import DisjointPartErrors, describe_errors, why_no_errors
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.measurement import ALONE, Measurement, Series, measure
+from permimp._engine.recall import Recall
 from permimp._engine.reporting import meaning_of
 from permimp._engine.rounds import measure_in_rounds
 from permimp._inference.standard_errors import Evidence
@@ -44,12 +45,17 @@ def measure_shuffles(
 
     is_batched = False
 
-    def measure_round(part: CheckedInputs, plain: ShuffleOptions) -> list[ImportanceResult]:
+    def measure_round(
+        part: CheckedInputs, plain: ShuffleOptions, recall: Recall
+    ) -> list[ImportanceResult]:
         nonlocal series, is_batched
         # A fast algorithm is chosen for the whole job, unless the compiler might outlast the time.
         share = part.data.table.n_rows * len(part.groups) / (n_rows * len(inputs.groups))
         is_settled = is_batched or options.max_time is not None
         whole = series if is_settled else replace(series, length=series.length / share)
+        if donors is None:  # else a row's donors change with the sample
+            is_vetted = is_batched and not recall.has_new_rows
+            whole = replace(whole, vetted=is_vetted, recall=recall)
         results = _measure_once(part, plain, seed, whole, donors)
 
         # One real shuffle is enough: any one of a slow model, and one on many rows of a fast one.
@@ -73,7 +79,9 @@ def _measure_once(
     sampler = options.sampler or Shuffle()
     groups = list(inputs.groups.values())
     n_repeats = n_rows if options.exact else options.n_repeats
-    if donors is None:
+    if series.recall is not None:
+        draws = series.recall.draws(n_repeats)
+    elif donors is None:
         draws = sampler._draw(inputs.data, groups, n_repeats, rng, inputs.workers.quiet)
     else:
         donors, draws = _draw_from(donors, n_rows, len(groups), options, rng)
@@ -105,14 +113,11 @@ def with_every_class(
     """Draw a classifier's ``max_samples`` rows now, so that even a rare class is among them."""
     data = inputs.data
     count = _count_rows(inputs, options)
-    if count == data.table.n_rows or not inputs.model.is_classifier:
+    if count == data.table.n_rows or not inputs.model.is_classifier or data.single_target is None:
         return inputs, options
-    y = as_array(data.y)
-    if y.size != data.table.n_rows:
-        return inputs, options
-    order = np.random.default_rng(seed).permutation(y.size)
-    classes = factorize(y.ravel())[order]
-    is_needed = np.zeros(y.size, dtype=bool)
+    order = np.random.default_rng(seed).permutation(data.table.n_rows)
+    classes = data.class_codes(has_classes=True)[order]
+    is_needed = np.zeros(len(order), dtype=bool)
     for code in range(classes.max() + 1):
         is_needed[np.flatnonzero(classes == code)[:_LEAST_OF_CLASS]] = True
     rows = order[np.argsort(~is_needed, kind="stable")[: max(count, is_needed.sum())]]

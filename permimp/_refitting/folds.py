@@ -37,18 +37,8 @@ def split_target(data: Dataset) -> Array | None:
     return None if isinstance(data.y, Mapping | None) else as_array(data.y)
 
 
-def single_target(data: Dataset) -> Array | None:
-    """Return y, if it is one plain value for each row."""
-    y = split_target(data)
-    return None if y is None or y.size != len(y) or y.dtype.names else y.ravel()
-
-
 def class_codes(estimator: Any, data: Dataset) -> Array:
-    """Number the class of each row. Without classes, all rows get 0."""
-    y = single_target(data)
-    if y is None or not is_classifier(estimator):
-        return np.zeros(data.table.n_rows, dtype=int)
-    return factorize(y)
+    return data.class_codes(is_classifier(estimator))
 
 
 def default_folds(
@@ -112,7 +102,7 @@ def _drifts(data: Dataset, run: int) -> bool:
 
     Independent rows that are sorted have a trend too, but are as rough at any distance.
     """
-    y = single_target(data)
+    y = data.single_target
     if y is None or y.dtype.kind not in "fiu" or run < _LEAST_RUN:
         return False
     if (y[1:] >= y[:-1]).all() or (y[1:] <= y[:-1]).all():

@@ -20,7 +20,7 @@ from permimp._engine.shuffling import measure_shuffles, with_every_class
 from permimp._models.model import Model, classes_of
 from permimp._models.wrappers import RESPONSES, is_search, score_owner
 from permimp._refitting.fitting import scorers_before_fit
-from permimp._refitting.folds import Folds, class_codes, single_target, split_target
+from permimp._refitting.folds import Folds, class_codes, split_target
 from permimp._refitting.loop import Fitted, columns_of
 from permimp._refitting.pooling import join_folds, widen_for_training
 from permimp._refitting.variation import hidden_columns, id_columns
@@ -209,7 +209,7 @@ class HeldOut:
         if self.y_variance is not None and _is_plain_r2(scorer):
             return as_scorer(make_scorer(pooled_r2_score, variance=self.y_variance), scorer.name)
         classes = inputs.model.classes
-        y = single_target(inputs.data)
+        y = inputs.data.single_target
         if is_auto_log_loss(scorer) or classes is None or y is None or np.isin(classes, y).all():
             return scorer
         return scorer.for_classes(classes)
@@ -303,7 +303,7 @@ def _is_plain_r2(scorer: Scorer) -> bool:
 
 def _hidden_variance(data: Dataset, folds: Folds) -> float | None:
     """Return the variance of y in all the held-out rows, if the parts hold little of it."""
-    y = single_target(data)
+    y = data.single_target
     if y is None or y.dtype.kind not in "fiu" or len(folds) < 2:
         return None
     rows = np.concatenate([test for _, test in folds])

@@ -59,7 +59,7 @@ class Refits:
         return replace(self, series=replace(self.series, length=n_measurements))
 
     def after(self, *results: ImportanceResult) -> Self:
-        """Skip the check by a real shuffle from now on, if these results have passed it.
+        """Skip the real shuffle and keep the probes brief from now on, if these have passed them.
 
         With "auto", an algorithm that fails is replaced by one that calls the model. For those
         the check stays, since it is only one call among many.
@@ -67,7 +67,9 @@ class Refits:
         used = {fold.algorithm for result in results for fold in result.folds or [result]}
         if self.options.algorithm != "auto" or used & _CALL_THE_MODEL:
             return self
-        return replace(self, series=replace(self.series, verified=True))
+        options = self.options
+        takes_all_rows = options.max_samples == 1 and not options.stops_early
+        return replace(self, series=replace(self.series, verified=True, vetted=takes_all_rows))
 
     def columns(self, groups: Groups) -> Array:
         """Return the columns of a fit on these groups."""

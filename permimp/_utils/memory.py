@@ -16,6 +16,7 @@ class Share(IntEnum):
     TASK = 3  # what a task keeps until it ends, such as its running sums
     DONORS = 4  # the donors of all the repeats that run together
     MEMBER_OUTPUTS = 6  # the outputs of a wrapper's members, before they are combined
+    RECALL = 7  # the outputs that the rounds of ``tol`` keep
     BUFFER = 8  # the working room of one step
     BLOCK = 16  # one block of outputs, of which the scoring makes a few copies
     BATCH = 32  # an input that a model or a long formula copies many times

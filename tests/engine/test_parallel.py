@@ -63,7 +63,8 @@ def test_the_real_shuffle_runs_beside_the_workers(top, monkeypatch):
         return [-99.0]
 
     monkeypatch.setattr("permimp._utils.workers.cpu_count", lambda: 2)
-    monkeypatch.setattr("permimp._engine.measurement._score_plainly", wrong_scores)
+    monkeypatch.setattr("permimp._engine.measurement.score_plainly", wrong_scores)
+    monkeypatch.setattr("permimp._engine.verification.score_plainly", wrong_scores)
     if top == "missed":
         monkeypatch.setattr("permimp._engine.measurement._guess_top_group", lambda _: 3)
     with pytest.raises(ValueError, match="differs from that of a real shuffle"):

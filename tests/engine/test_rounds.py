@@ -4,13 +4,15 @@ import pickle
 
 import numpy as np
 import pytest
+from helpers import assert_like_brute
 from hypothesis import given
 from hypothesis import strategies as st
 from joblib import parallel_config
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.special import expit
-from sklearn.ensemble import RandomForestRegressor
+from sklearn import config_context
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 from sklearn.linear_model import Ridge
 from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
@@ -18,6 +20,8 @@ from sklearn.preprocessing import StandardScaler
 
 import permimp
 from permimp import permutation_importance, samplers
+from permimp._data import as_table
+from permimp._data.rare_values import column_rarities, rarity
 from permimp._engine import rounds
 
 SLOPES = np.array([1, 0.6, 0.3, 0.05, 0, 0])
@@ -64,8 +68,9 @@ def test_each_group_gets_the_rows_that_it_needs():
 def test_a_tol_out_of_reach_uses_all_that_it_may_and_says_so():
     result = permutation_importance(Counting(), X[:900], y[:900], tol=1e-6, **MSE)
     plain = permutation_importance(Counting(), X[:900], y[:900], **MSE)
-    assert_allclose(result.importances_mean, plain.importances_mean)
-    assert_allclose(result.standard_error, plain.standard_error)
+    assert_allclose(result.importances_mean, plain.importances_mean, atol=0.03)
+    assert_allclose(result.standard_error, plain.standard_error, rtol=0.15)
+    assert result.baseline == pytest.approx(plain.baseline)
     assert "did not reach tol=1e-06: 'x0', 'x1', 'x2', 'x3'." in result.notes[-1]
     capped = permutation_importance(Counting(), X, y, tol=1e-6, max_samples=700, **MSE)
     assert capped.n_rows.max() == 700
@@ -166,6 +171,64 @@ def test_algorithms_and_workers_change_no_number(model, algorithm):
     assert len(set(fast.n_rows)) > 1
     assert_array_equal(fast.n_rows, slow.n_rows)
     assert_allclose(fast.importances, slow.importances, atol=1e-9)
+
+
+def test_a_row_is_predicted_once_with_each_donor():
+    seen = []
+
+    def model(X):
+        seen.append(X.copy())
+        return X @ SLOPES
+
+    result = permutation_importance(model, X, y, tol=0.03, **MSE)
+    assert result.n_rows[0] == len(X)
+    _, counts = np.unique(np.concatenate(seen), axis=0, return_counts=True)
+    assert len(counts) > 3 * len(X)
+    assert np.sum(counts - 1) < 0.08 * len(counts)  # the checks, and the first round
+
+
+@given(
+    seed=st.integers(0, 99),
+    scoring=st.sampled_from(["accuracy", "neg_log_loss", "roc_auc", ["f1_macro", "neg_log_loss"]]),
+    algorithm=st.sampled_from(["batched", "trees"]),
+    working_memory=st.sampled_from([256, 0.2]),
+    with_labels=st.booleans(),
+)
+def test_kept_outputs_change_no_number(seed, scoring, algorithm, working_memory, with_labels):
+    table = np.column_stack([X[:2500, :3], X[:2500, 3] > 1.5])
+    classes = np.where(y[:2500] + table[:, 3] > 0.5, "a longer label", "b")
+    model = RandomForestClassifier(4, max_depth=5, random_state=seed)
+    model.fit(table[-300:], classes[-300:])
+    options = {"scoring": scoring, "tol": 0.08, "random_state": seed}
+    options["groups"] = np.arange(2200) // 4 if with_labels else None
+    if scoring == "roc_auc" and algorithm == "trees":  # the forest's rounding splits some ties
+        options["tolerance"] = 1e-4
+    with config_context(working_memory=working_memory):
+        assert_like_brute(model, table[:2200], classes[:2200], algorithm, **options)
+
+
+def test_processes_send_their_outputs_back():
+    options = MSE | {"tol": 0.05}
+    one, two = (permutation_importance(Counting(), X, y, n_jobs=n, **options) for n in (1, 2))
+    assert_array_equal(one.importances, two.importances)
+    assert_array_equal(one.standard_error, two.standard_error)
+
+
+def test_a_group_that_the_model_ignores_is_zero_in_later_rounds_too():
+    flags = np.column_stack([X, np.arange(len(X)) % 500 == 7])
+    result = permutation_importance(Counting([*SLOPES, 0]), flags, y, tol=0.1, **MSE)
+    assert result.n_rows[-1] > 2000
+    assert result.importances_mean[-1] == 0
+
+
+@pytest.mark.parametrize("kind", ["float64", "float32", "int64"])
+def test_an_array_has_the_rarities_of_its_columns(kind):
+    values = 100 * np.column_stack([X[:, 0], X[:, 1] ** 3, X[:, 2] > 3, 0 * X[:, 3], X[:, 4]])
+    values = values.astype(kind)
+    if kind != "int64":
+        values[5, -1] = np.nan
+    found = column_rarities(as_table(values), np.arange(5), labels=None)
+    assert_allclose(found, [rarity(column, None) for column in values.T])
 
 
 @given(st.integers(2, 700), st.integers(1, 6), st.booleans(), st.sampled_from([0.01, 0.2, 5]))

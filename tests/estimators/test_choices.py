@@ -216,7 +216,7 @@ def test_the_real_shuffle_is_made_in_the_first_measurements(
     make, algorithm, only_first, monkeypatch
 ):
     checks = []
-    monkeypatch.setattr(measurement, "check_shuffle", lambda *arguments: checks.append(arguments))
+    monkeypatch.setattr(measurement, "verify_shuffle", lambda *arguments: checks.append(arguments))
     selector = make(Ridge(), algorithm=algorithm).fit(X, y)
     n_first = 4 if isinstance(selector, RecursiveSelector) else 2  # it has two eliminations
     assert len(checks) == n_first if only_first else len(checks) > n_first
@@ -226,12 +226,12 @@ def test_the_real_shuffle_is_made_in_the_first_measurements(
 def test_a_failed_real_shuffle_is_made_every_time(make, monkeypatch):
     algorithms = []
 
-    def refuse_linear(measured, *_):
-        algorithms.append(measured.algorithm.name)
-        if measured.algorithm.name == "linear":
+    def refuse_linear(algorithm, *_):
+        algorithms.append(algorithm.name)
+        if algorithm.name == "linear":
             raise measurement.Declined("its drop differs")
 
-    monkeypatch.setattr(measurement, "check_shuffle", refuse_linear)
+    monkeypatch.setattr(measurement, "verify_shuffle", refuse_linear)
     assert kept(make(Ridge()).fit(X, y)) == [0, 1, 2]
     assert algorithms.count("linear") == algorithms.count("batched") >= 4
 

@@ -47,14 +47,14 @@ def test_a_warm_start_whose_rows_are_not_known_is_refused(model, middle):
 def test_all_members_are_really_shuffled_only_if_the_first_fails(monkeypatch):
     model = RandomForestRegressor(3, random_state=0).fit(X, y)
     checked = []
-    monkeypatch.setattr(measurement, "check_shuffle", lambda *arguments: checked.append(arguments))
+    monkeypatch.setattr(measurement, "verify_shuffle", lambda *arguments: checked.append(arguments))
     expected = oob_importance(model, X, y, random_state=0)
     assert len(checked) == 1
 
     def fail(*arguments):
         raise Declined("its drop differs")
 
-    monkeypatch.setattr(measurement, "check_shuffle", fail)
+    monkeypatch.setattr(measurement, "verify_shuffle", fail)
     result = oob_importance(model, X, y, random_state=0)
     assert result.algorithm == "brute"
     assert_same(result, expected)

@@ -62,8 +62,11 @@ class ColumnMap:
     def __init__(self, sources: Array) -> None:
         self._order = np.argsort(sources, kind="stable")
         self._sorted = sources[self._order]
+        self._changes_nothing = np.array_equal(sources, np.arange(len(sources)))
 
     def __call__(self, columns: Array) -> Array:
+        if self._changes_nothing and len(columns) == 1 and columns[0] < len(self._order):
+            return columns
         starts = self._sorted.searchsorted(columns, "left")
         stops = self._sorted.searchsorted(columns, "right")
         if len(columns) == 1:
@@ -145,7 +148,7 @@ def _trace_step(step: Any, table: Table, sources: Array, unknown_steps: list[Any
     return trace(step, _in_fitted_order(step, table, sources), unknown_steps)
 
 
-def checked_cut(model: Any, table: Table) -> PipelineCut:
+def checked_cut(model: Any, table: Table, brief: bool = False) -> PipelineCut:
     """Cut a model, and check that shuffling before and after its first steps is the same."""
     steps = flatten(model)
     columns = np.arange(table.n_columns)
@@ -153,7 +156,7 @@ def checked_cut(model: Any, table: Table) -> PipelineCut:
         return PipelineCut([], chain(steps), table, columns)
 
     # X and some shuffled rows are transformed together, because each call of a step is costly.
-    moves = [move for probe in probes(table) for move in probe.moves]
+    moves = [move for probe in probes(table, brief=brief) for move in probe.moves]
     rows = np.arange(table.n_rows)
     unmoved = Move(np.arange(0), rows, rows)
     cut = cut_pipeline(model, as_table(table.mix([unmoved, *moves])))

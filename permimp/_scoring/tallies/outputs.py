@@ -1,7 +1,7 @@
 """Tallies of the model's outputs themselves, for methods that have no y to score against."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ class Watched:
     unshuffled: Array  # of the rows of the job
     weights: Array | None = None  # of those rows, with sum 1, for a mean over them
     points: list[Array] | None = None  # for each group, the rows at whose values to read its curve
+    dtype: Any = float  # of the values that are kept for each row
 
 
 class Curve(NamedTuple):
@@ -53,15 +54,14 @@ class _ByRow(OutputTally):
 
     def __init__(self, watched: Watched, scope: Scope, *shape: int) -> None:
         super().__init__(watched, scope)
-        self.values = np.zeros((*shape, len(self.own), self.n_outputs))
-        self.totals["values"] = self.values
+        self.totals["values"] = np.zeros((*shape, len(self.own), self.n_outputs), watched.dtype)
         self._merged: list[Array] = []
 
     def merge(self, totals: dict[str, Array]) -> None:
         self._merged.append(totals["values"])
 
     def finish(self) -> Array:
-        return np.concatenate(self._merged, axis=-2) if self._merged else self.values
+        return np.concatenate(self._merged, axis=-2) if self._merged else self.totals["values"]
 
 
 class AllOutputs(_ByRow):
@@ -71,8 +71,11 @@ class AllOutputs(_ByRow):
         super().__init__(watched, scope, len(scope.groups), scope.draws.n_repeats)
 
     def add(self, block: Block) -> None:
-        under_way = self.values[:, self.repeats]
-        under_way[block.groups, block.repeats, block.rows] = self._outputs(block)
+        outputs = self._outputs(block)
+        wider = np.result_type(self.totals["values"], outputs)  # such as for a longer label
+        self.totals["values"] = self.totals["values"].astype(wider, copy=False)
+        under_way = self.totals["values"][:, self.repeats]
+        under_way[block.groups, block.repeats, block.rows] = outputs
 
 
 class MeanOverDonors(_ByRow):
@@ -82,7 +85,8 @@ class MeanOverDonors(_ByRow):
         super().__init__(watched, scope, len(scope.groups))
 
     def add(self, block: Block) -> None:
-        self.values[block.groups, block.rows] += self._changes(block).sum(axis=1) / self.n_repeats
+        changes = self._changes(block).sum(axis=1)
+        self.totals["values"][block.groups, block.rows] += changes / self.n_repeats
 
 
 class MeanOverRows(OutputTally):
