@@ -29,7 +29,7 @@ from threadpoolctl import threadpool_limits
 
 from permimp import permutation_importance
 
-N_RUNS = 2  # of each way to do a job, in turn; the best one counts
+N_RUNS = 4  # of each way to do a job, in turn; the best one counts
 
 
 def jobs_for_workers():

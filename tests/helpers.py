@@ -57,7 +57,7 @@ def assert_like_brute(model, X, y, algorithm, *, expect=None, tolerance=1e-9, **
     """The contract of every algorithm: the numbers of "brute", and their standard errors."""
     options = {"random_state": 0, "n_repeats": 3} | options
     # Most tests measure the training rows, whose errors would else be withheld.
-    any_rows = mock.patch("permimp._methods.permutation.note_on_training_rows", return_value="")
+    any_rows = mock.patch("permimp._engine.errors.note_on_training_rows", return_value="")
     with warnings.catch_warnings(), any_rows:
         warnings.filterwarnings("ignore", "Every importance is 0")
         fast = permutation_importance(model, X, y, algorithm=algorithm, **options)

@@ -1,16 +1,19 @@
 """The contract of an algorithm: it turns donors into outputs, and knows no metric."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from permimp._data import Move, Table, one_row_per_code
 from permimp._models.model import Model
-from permimp._models.wrappers import flatten, unwrap
+from permimp._models.wrappers import flatten, is_thread_safe, unwrap
 from permimp._utils.arrays import Array, Outputs, slices
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, items_per_chunk
@@ -18,6 +21,8 @@ from permimp._utils.memory import Share, items_per_chunk
 _LARGE_BATCH = 6000  # rows; more gain little, and some models pass over them once for each tree
 _SMALL_BATCH = 1000  # rows; each batch has a cost for every column, so fewer are slow
 _MOST_DENSE = 2**13  # numbers for one row; if a model has more, they are likely to be sparse
+
+MODEL_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -118,6 +123,16 @@ class OutputRequest:
         request = replace(self)
         object.__setattr__(request, "known", own_outputs)
         return request
+
+    @cached_property
+    def shares_model(self) -> bool:
+        """Tell whether several threads may call the model at once, and would gain by it."""
+        return self.n_threads > 1 and is_thread_safe(self.model.given)
+
+    @property
+    def lock(self) -> AbstractContextManager[Any]:
+        """Hold this while a task calls the model, since tasks may be threads."""
+        return nullcontext() if self.shares_model else MODEL_LOCK
 
     def check_outputs_suffice(self) -> None:
         if self.opaque:

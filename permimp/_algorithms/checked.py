@@ -1,6 +1,5 @@
 """What the algorithms share that compute the model's outputs, and so have to be checked."""
 
-import threading
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -14,9 +13,6 @@ from permimp._utils.rounding import LAST_BITS, OUTPUTS, agree, scale_of
 _ORDERED_ROWS = 512  # whose pairs are compared
 FEW_ROWS = 256  # up to here, one pair of rows can move a rank metric by a part in 10,000
 MOST_DISORDER = 1e-3  # the share of the pairs of rows that we may order otherwise than the model
-
-# Tasks may be threads, and scikit-learn's checks of input swap the process's warning filters.
-MODEL_LOCK = threading.RLock()
 
 
 def compare_outputs(method: str, ours: Array, theirs: Array, is_float32: bool) -> None:
@@ -65,7 +61,7 @@ class CheckedAlgorithm(Algorithm):
         for method, mask in unsure:
             if mask.any():
                 moves = moves_of(block, groups, rows, donors, np.flatnonzero(mask))
-                with MODEL_LOCK:
+                with self.request.lock:
                     block.outputs[method][mask] = self.request.predict(moves, [method])[method]
         return block
 

@@ -17,7 +17,7 @@ from permimp._algorithms.base import (
     donors_of,
     tiles,
 )
-from permimp._algorithms.checked import MODEL_LOCK, CheckedAlgorithm, compare_outputs, moves_of
+from permimp._algorithms.checked import CheckedAlgorithm, compare_outputs, moves_of
 from permimp._algorithms.links import lead
 from permimp._algorithms.pipeline import Choose, donor_bytes
 from permimp._data import Table, as_table, combine_codes, one_row_per_code
@@ -51,6 +51,7 @@ class Replay:
     """
 
     def __init__(self, request: OutputRequest, wrapper: Wrapper, members: list[Outputs]) -> None:
+        self._request = request
         self._wrapper = wrapper
         self._methods = list(request.methods)
         self._member_scales = [_scales(outputs) for outputs in members]
@@ -84,12 +85,18 @@ class Replay:
 
     def _call(self, members: list[Outputs], X: Any, methods: Sequence[str]) -> Outputs:
         answers: list[Answer] = [partial(_look_up, outputs) for outputs in members]
-        with MODEL_LOCK:
+        with self._request.lock:
             replica = Model(self._wrapper.with_answers(answers, needs_columns=X is not None))
             if X is None:
                 any_outputs = next(iter(members[0].values()))
                 X = np.zeros((len(any_outputs), 1))
-            return {method: replica.call(method, X) for method in methods}
+            found = {}
+            for method in sorted(methods, key=lambda method: method == "predict"):
+                found[method] = replica.call(method, X)
+                # Labels come last. The wrapper asks itself for the scores, which are known by then.
+                if method == self._score_method:
+                    setattr(replica.given, method, partial(_copy_of, found[method]))
+            return found
 
     def _find_score_method(self, members: list[Outputs], X: Any) -> str | None:
         for method in ("decision_function", "predict_proba"):
@@ -154,6 +161,10 @@ class Replay:
 
 def _look_up(outputs: Outputs, method: str, X: Any) -> Array:
     return outputs[method]
+
+
+def _copy_of(outputs: Array, X: Any) -> Array:
+    return outputs.copy()
 
 
 def _scales(outputs: Outputs) -> dict[str, float]:

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from permimp._algorithms.base import Algorithm, Block, assemble, donors_of, tiles
-from permimp._algorithms.checked import FEW_ROWS, MODEL_LOCK, compare_outputs, moves_of
+from permimp._algorithms.checked import FEW_ROWS, compare_outputs, moves_of
 from permimp._data import Move
 from permimp._utils.arrays import Array, Outputs
 from permimp._utils.memory import Share, items_per_chunk
@@ -105,7 +105,7 @@ class NearTies(Algorithm):
             tied = self._tied_rows(method, trials)
             if not tied.any():
                 continue
-            with MODEL_LOCK:
+            with self.request.lock:
                 if self._depends_on_batch:
                     for trial in np.flatnonzero(tied.any(axis=1)):
                         whole = trial * len(rows) + np.arange(len(rows))

@@ -23,7 +23,6 @@ from permimp._algorithms.base import (
     route,
     tiles,
 )
-from permimp._algorithms.checked import MODEL_LOCK
 from permimp._algorithms.linear.readers import is_linear
 from permimp._data import Move, Table, as_table
 from permimp._data.comparing import changed_columns, same_values
@@ -226,7 +225,7 @@ class PartlyMixed(Piped):
         self, moves: list[Move], rows: Array, shape: tuple[int, int, int]
     ) -> Iterator[Block]:
         shuffled = without_index(self.request.table.mix(moves))
-        with MODEL_LOCK:
+        with self.request.lock:
             extra = as_table(self._cut.transform(shuffled))
             inner = self.inner.with_extra_donors(rows, extra)
         if self._cut.is_all_mixed:
@@ -237,7 +236,7 @@ class PartlyMixed(Piped):
         return inner.blocks(outputs, np.arange(len(rows)), extra_donors)
 
     def _ask_model(self, moves: list[Move], shape: tuple[int, int, int]) -> Block:
-        with MODEL_LOCK:
+        with self.request.lock:
             predicted = self.request.predict(moves)
         outputs = {
             method: values.reshape(shape + values.shape[1:]) for method, values in predicted.items()

@@ -5,16 +5,17 @@ a mistake in how the model was found. So the checks here use the object that the
 Each raises ``Declined`` on a difference beyond rounding.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
 from permimp._algorithms import ALGORITHMS, Algorithm, OutputRequest, calling_the_model, choose
-from permimp._algorithms.base import assemble
-from permimp._algorithms.checked import MODEL_LOCK, compare_outputs
+from permimp._algorithms.base import MODEL_LOCK, assemble
+from permimp._algorithms.checked import compare_outputs
 from permimp._algorithms.near_ties import with_models_ties
 from permimp._data import Move
 from permimp._utils.arrays import Array, Outputs
@@ -39,22 +40,25 @@ def attempt(
     must leave nothing behind.
     """
     check_choice("algorithm", name, ALGORITHMS)
-    algorithm = with_models_ties(choose(request, name))
+    with ExitStack() as background:
+        # Reading the model is work for one thread, so another can predict meanwhile.
+        early = None
+        if _is_worth_a_thread(request) and request.shares_model:
+            early = background.enter_context(in_background(partial(_predict, request)))
+        algorithm = with_models_ties(choose(request, name))
 
-    if not algorithm.calls_the_model:
-        try:
-            with _checked_outputs(request, algorithm) as own_outputs:
-                outcome = work(algorithm)
-                own = own_outputs()
-            verify(outcome, own)
-            return outcome
-        except Declined as reason:
-            if name != "auto":
-                raise ValueError(
-                    f'algorithm={name!r} does not apply: {reason}. Use algorithm="auto".'
-                ) from None
-            note = f'"{algorithm.name}" was declined: {reason}.'
-        algorithm = with_models_ties(calling_the_model(request, [note]))
+        if not algorithm.calls_the_model:
+            try:
+                outcome, own = _work_and_check(request, algorithm, work, early)
+                verify(outcome, own)
+                return outcome
+            except Declined as reason:
+                if name != "auto":
+                    raise ValueError(
+                        f'algorithm={name!r} does not apply: {reason}. Use algorithm="auto".'
+                    ) from None
+                note = f'"{algorithm.name}" was declined: {reason}.'
+            algorithm = with_models_ties(calling_the_model(request, [note]))
 
     outcome = work(algorithm)
     verify(outcome, dict(algorithm.unshuffled))
@@ -63,30 +67,36 @@ def attempt(
 
 def checks_in_background(algorithm: Algorithm) -> bool:
     """Tell whether the model should predict for the checks while the workers do the job."""
-    request = algorithm.request
-    in_parallel = request.n_threads > 1 and not algorithm.calls_the_model
-    return in_parallel and request.table.n_rows >= _WORTH_A_THREAD
+    return _is_worth_a_thread(algorithm.request) and not algorithm.calls_the_model
 
 
-@contextmanager
-def _checked_outputs(
-    request: OutputRequest, algorithm: Algorithm
-) -> Iterator[Callable[[], Outputs]]:
-    """Yield a function that returns the model's own outputs, which have been compared with ours.
+def _is_worth_a_thread(request: OutputRequest) -> bool:
+    return request.n_threads > 1 and request.table.n_rows >= _WORTH_A_THREAD
+
+
+def _work_and_check(
+    request: OutputRequest,
+    algorithm: Algorithm,
+    work: Callable[[Algorithm], Outcome],
+    early: Future[Outputs] | None,
+) -> tuple[Outcome, Outputs]:
+    """Return the outcome, and the model's own outputs, which have been compared with ours.
 
     With several workers, the model predicts while the work is being done. Else it goes first.
     """
-    if checks_in_background(algorithm):
-        with in_background(partial(_check_unshuffled_outputs, request, algorithm)) as own:
-            yield own.result
-    else:
-        outputs = _check_unshuffled_outputs(request, algorithm)
-        yield lambda: outputs
+    if not checks_in_background(algorithm):
+        own = _compared(algorithm, _predict(request))
+        return work(algorithm), own
+    with nullcontext(early) if early else in_background(partial(_predict, request)) as predicted:
+        return work(algorithm), _compared(algorithm, predicted.result())
 
 
-def _check_unshuffled_outputs(request: OutputRequest, algorithm: Algorithm) -> Outputs:
+def _predict(request: OutputRequest) -> Outputs:
     with MODEL_LOCK:  # the tasks may ask the model too
-        own = request.own_outputs()
+        return request.own_outputs()
+
+
+def _compared(algorithm: Algorithm, own: Outputs) -> Outputs:
     for method, theirs in own.items():
         compare_outputs(method, algorithm.unshuffled[method], theirs, algorithm.hints.is_float32)
     return own

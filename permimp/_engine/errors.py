@@ -1,7 +1,9 @@
 """The errors of one measurement: which it gets, why it has none, and those from disjoint parts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -18,11 +20,12 @@ from permimp._inference.standard_errors import (
     with_rare_classes,
 )
 from permimp._models.training_rows import was_fitted_on
-from permimp._models.wrappers import outermost_search
+from permimp._models.wrappers import is_thread_safe, outermost_search
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors
 from permimp._scoring.metrics.metric import Metric
 from permimp._utils.arrays import Array
+from permimp._utils.workers import in_background
 from permimp.samplers._draws import BlockDraws, Draws, TooFewRows
 
 _MOST_PARTS = 10
@@ -83,6 +86,19 @@ def note_on_training_rows(inputs: CheckedInputs, options: ShuffleOptions) -> str
     if outermost_search(estimator) is not None:
         return f"{_TRAINING_ROWS} Measure held-out rows, or call search_importance(search, X, y)."
     return f"{_TRAINING_ROWS} Measure held-out rows, or use PermutationImportance(model).fit(X, y)."
+
+
+@contextmanager
+def asking_about_training_rows(
+    inputs: CheckedInputs, options: ShuffleOptions
+) -> Iterator[Callable[[], str]]:
+    """Yield a function that gives that note. With several workers, it is found meanwhile."""
+    ask = partial(note_on_training_rows, inputs, options)
+    if inputs.workers.local_count > 1 and is_thread_safe(inputs.model.given):
+        with in_background(ask) as note:
+            yield note.result
+    else:
+        yield ask
 
 
 def without_errors(results: list[ImportanceResult], note: str) -> list[ImportanceResult]:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from permimp._algorithms import Algorithm, OutputRequest, choose
-from permimp._algorithms.checked import MODEL_LOCK
+from permimp._algorithms.base import MODEL_LOCK
 from permimp._data import Move, Table
 from permimp._data.probe import another_batch, spaced_rows
 from permimp._engine.attempt import attempt, checks_in_background
@@ -210,12 +210,15 @@ class Measurement:
         guess = _guess_top_group(job)
         move = Move(job.groups[guess], np.arange(job.n_rows), job.draws.last_repeat(guess))
 
+        # Without threads the job may be one long task, which two checks at once would slow down.
+        lock = self.algorithm.request.lock if self.algorithm.hints.in_threads else MODEL_LOCK
+
         def score_for_real() -> list[float]:
-            with MODEL_LOCK:
+            with lock:
                 return score_plainly(self.algorithm, self.inputs, move)
 
         with in_background(score_for_real) as real:
-            summaries = run_job(job, workers)
+            summaries = run_job(job, replace(workers, beside=real))
             real_scores = real.result()
         means = summaries[0].drops.mean(axis=1)
         if means[guess] >= _NEARLY_TOP * means.max():

@@ -8,7 +8,7 @@ from narwhals.dependencies import is_dask_dataframe
 
 from permimp._data import Dataset, resolve_groups
 from permimp._data.partitions import Partitions
-from permimp._engine.errors import note_on_training_rows, without_errors
+from permimp._engine.errors import asking_about_training_rows, without_errors
 from permimp._engine.inputs import CheckedInputs, ShuffleOptions
 from permimp._engine.partitions import PartitionedRows
 from permimp._engine.reporting import deliver
@@ -145,8 +145,10 @@ def permutation_importance(
     data = Dataset.check(X, y, sample_weight, feature_names, groups=groups)
     if not isinstance(estimator, Mapping):
         inputs = CheckedInputs.of(estimator, data, scoring, feature_groups, workers)
-        results = measure_shuffles(inputs, options, draw_seed(random_state))
-        return deliver(without_errors(results, note_on_training_rows(inputs, options)), scoring)
+        with asking_about_training_rows(inputs, options) as note:
+            results = measure_shuffles(inputs, options, draw_seed(random_state))
+            results = without_errors(results, note())
+        return deliver(results, scoring)
 
     # The output of cross_validate: its models are fitted already, on all the columns.
     folds = read_folds(estimator, data)

@@ -1,11 +1,14 @@
 """Looking inside Pipelines, searches and frozen estimators."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from inspect import getattr_static
+from numbers import Number
 from typing import Any
 
+import numpy as np
+from numpy.random import RandomState
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
@@ -14,6 +17,9 @@ from sklearn.utils.validation import check_is_fitted
 RESPONSES = ("predict", "predict_proba", "decision_function", "predict_log_proba")
 
 _LIBRARIES = ("sklearn", "imblearn", "lightgbm", "xgboost", "catboost", "sksurv")
+_THREAD_SAFE = ("sklearn", "lightgbm", "xgboost", "catboost")
+# As parameters, these run no code of the user's when the model predicts.
+_PLAIN_VALUES = (type(None), str, Number, slice, np.ndarray, np.generic, np.ufunc, RandomState)
 # What a subclass may define again, and still predict as its base class does.
 _UNUSED_IN_PREDICTION = re.compile(
     r"fit|partial_fit|score|get_params|set_params|set_\w+_request|_parameter_constraints|_abc_impl"
@@ -107,6 +113,20 @@ def is_pipeline(estimator: Any) -> bool:
 
 def is_frozen(estimator: Any) -> bool:
     return _exact_kind(estimator) == "sklearn.FrozenEstimator"
+
+
+def is_thread_safe(value: Any) -> bool:
+    """Tell whether an estimator is made only of parts that may predict in two threads at once."""
+    if isinstance(value, list | tuple):
+        return all(map(is_thread_safe, value))
+    if isinstance(value, Mapping):
+        return is_thread_safe(list(value.values()))
+    if kind_of(value).partition(".")[0] in _THREAD_SAFE and hasattr(value, "get_params"):
+        if vars(value).keys() & {*RESPONSES, "transform"}:  # the user has replaced a method
+            return False
+        found = unwrap(value)
+        return is_thread_safe(value.get_params(deep=False) if found is value else found)
+    return isinstance(value, _PLAIN_VALUES) or hasattr(value, "get_n_splits")
 
 
 def unwrap(estimator: Any) -> Any:

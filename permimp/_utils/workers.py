@@ -2,9 +2,11 @@
 
 import os
 import sys
+import threading
+import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -12,6 +14,7 @@ from typing import Any
 
 import joblib
 from joblib import cpu_count, effective_n_jobs, parallel_config, wrap_non_picklable_objects
+from joblib.parallel import get_active_backend
 from sklearn import config_context, get_config
 from sklearn.utils import parallel as sklearn_parallel
 from threadpoolctl import ThreadpoolController
@@ -94,15 +97,65 @@ def _find_thread_pools(n_modules: int) -> ThreadpoolController:
     return ThreadpoolController()
 
 
+class _SharedSettings:
+    """Puts the process's warning filters and BLAS limits back when the last of our threads ends.
+
+    scikit-learn changes both for a moment when it predicts. If two threads do so at once, the
+    later one restores what the earlier had set.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._n_users = 0
+        self._restore = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._n_users:
+                self._restore.enter_context(warnings.catch_warnings())  # which changes no filter
+                self._restore.enter_context(_thread_pools().select(user_api="blas").limit())
+            self._n_users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._n_users -= 1
+            if not self._n_users:
+                self._restore.close()
+
+
+_KEEPING_SETTINGS = _SharedSettings()
+
+
 @contextmanager
 def in_background(function: Callable[[], Any]) -> Iterator[Future[Any]]:
     """Run a function in one more thread, beside the body of the ``with`` block."""
     shipment = _Shipment(function, n_threads=1)
-    with ThreadPoolExecutor(1) as pool:
+    with _KEEPING_SETTINGS, ThreadPoolExecutor(1) as pool:
         try:
             yield pool.submit(_work, shipment)
         finally:
             shipment.cancelled = True
+
+
+def _backend_has_threads() -> bool:
+    """Tell whether joblib will follow our wish for threads, or the caller has set its backend."""
+    backend, _ = get_active_backend(prefer="threads")
+    return getattr(backend, "supports_sharedmem", False)
+
+
+def _leaving_a_core(
+    function: Callable[[Any], Any], n_workers: int, other_work: Future[Any]
+) -> Callable[[Any], Any]:
+    """Hold one worker back. The other work cannot be divided, so it would else end last."""
+    cores = threading.Semaphore(n_workers - 1)
+    other_work.add_done_callback(lambda _: cores.release())
+
+    def in_turn(task: Any) -> Any:
+        with cores:
+            stop_if_cancelled()
+            return function(task)
+
+    return in_turn
 
 
 @dataclass(frozen=True)
@@ -111,6 +164,7 @@ class Workers:
 
     n_jobs: int | None = 1
     verbose: int = 0
+    beside: Future[Any] | None = None  # work in the background, which keeps one core until it ends
 
     def __post_init__(self) -> None:
         if self.n_jobs is not None and not (is_integer(self.n_jobs) and self.n_jobs != 0):
@@ -162,10 +216,14 @@ class Workers:
         except ValueError:  # "multiprocessing" has neither generators nor cloudpickle
             parallel = backend.Parallel(**options)
             function = wrap_non_picklable_objects(function)
+        if threads and self.beside is not None and _backend_has_threads():
+            function = _leaving_a_core(function, count, self.beside)
         n_threads = max(1, cpu_count() // count)
         shipment = _Shipment(function, n_threads)
-        # joblib limits the BLAS threads of processes, but not those of this one.
-        with _at_most(n_threads, "blas") if threads else nullcontext():
+        with ExitStack() as stack:
+            if threads:  # joblib limits the BLAS threads of processes, but not those of this one
+                stack.enter_context(_KEEPING_SETTINGS)
+                stack.enter_context(_at_most(n_threads, "blas"))
             try:
                 yield from parallel(backend.delayed(_work)(shipment, task) for task in tasks)
             finally:

@@ -1,6 +1,7 @@
 """The caller's own object and scorer overrule any mistake in the parts, at every entry point."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,12 +9,20 @@ from helpers import assert_same, make_data
 from joblib import parallel_config
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import inspection
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import permimp
+from permimp._algorithms import OutputRequest, choose
 from permimp._algorithms.linear.additive import Linear
+from permimp._data import as_table
+from permimp._models.model import Model
+from permimp._models.pipelines import cut
 from permimp._scoring.tallies.scores import RowTally
 
 X, y = make_data(n=200)
@@ -50,6 +59,65 @@ def test_a_real_shuffle_overrules_the_algorithm(scoring):
     assert_same(result, inspection.permutation_importance(model, X, y, scoring=scoring, **SEED))
     assert result.algorithm == "batched"
     assert "differs from that of a real shuffle" in result.notes[0]
+
+
+class Unread(RegressorMixin, BaseEstimator):
+    """A model without a fast path, which notes the size of each batch."""
+
+    def fit(self, X, y):
+        self.sizes_ = []
+        return self
+
+    def predict(self, X):
+        self.sizes_.append(len(X))
+        return 2 * X[:, 0] + X[:, 1]
+
+
+@pytest.mark.parametrize(("n_repeats", "n_whole"), [(5, 11), (16, 34)])
+def test_a_short_job_makes_its_real_shuffle_on_a_sample(n_repeats, n_whole):
+    X, y = make_data(n=5000, p=2)
+    model = Unread().fit(X, y)
+    result = permimp.permutation_importance(model, X, y, n_repeats=n_repeats, **SEED)
+    assert model.sizes_.count(len(X)) == n_whole
+    assert sum(model.sizes_) < (n_whole + 0.6) * len(X)
+    assert_same(result, inspection.permutation_importance(model, X, y, n_repeats=n_repeats, **SEED))
+
+
+def test_a_sample_overrules_a_wrong_way_of_scoring():
+    X, y = make_data(n=5000, p=2)
+    model = Unread().fit(X, y)
+    real_rises = RowTally._rises
+
+    def wrong_rises(tally, block):
+        rises, rows = real_rises(tally, block)
+        return 2 * rises, rows
+
+    with mock.patch.object(RowTally, "_rises", wrong_rises):
+        result = permimp.permutation_importance(model, X, y, **SEED)
+    assert result.algorithm == "brute"
+    assert_same(result, inspection.permutation_importance(model, X, y, **SEED))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("scoring", ["neg_log_loss", "balanced_accuracy", "roc_auc"])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_no_scorer_gets_a_sample_that_lacks_a_class_or_weight(scoring, weighted):
+    X, y = make_data(n=5000, p=2)
+    model = QuadraticDiscriminantAnalysis().fit(X, y > 0)
+    is_rare = np.arange(len(X)) % 1000 == 3
+    options = SEED | {"scoring": scoring, "sample_weight": 1.0 * is_rare if weighted else None}
+    labels = np.arange(len(X)) % 2000 < 1000 if weighted else is_rare
+    result = permimp.permutation_importance(model, X, labels, **options)
+    assert result.algorithm == "batched"
+    assert_same(result, inspection.permutation_importance(model, X, labels, **options))
+
+
+def test_a_brief_probe_still_finds_columns_that_are_mixed_up(monkeypatch):
+    model = make_pipeline(StandardScaler(), Ridge()).fit(X, y)
+    request = OutputRequest(Model(model), as_table(X), ["predict"], vetted=True)
+    assert choose(request).name == "pipeline+linear"
+    monkeypatch.setattr(cut, "_inputs_of_outputs", lambda step, n: np.roll(np.arange(n), 1))
+    assert "pipeline" not in choose(request).name
 
 
 def measure_stream(model, **options):

@@ -15,7 +15,7 @@ from permimp._algorithms.base import (
     Unknown,
     donors_of,
 )
-from permimp._algorithms.checked import MODEL_LOCK, compare_outputs
+from permimp._algorithms.checked import compare_outputs
 from permimp._algorithms.raw_scores import RAW, RawScoreAlgorithm
 from permimp._algorithms.trees import lightgbm, scikit, xgboost
 from permimp._algorithms.trees.catboost import reader as catboost
@@ -102,7 +102,7 @@ class Trees(RawScoreAlgorithm):
             return
         odd = np.unique(rows)
         ours = self._outputs(self._sums(values[:, odd]).T)
-        with MODEL_LOCK:
+        with self.request.lock:
             theirs = replace(self.request, table=extra.take(odd)).own_outputs()
         for method, outputs in theirs.items():
             compare_outputs(method, ours[method], outputs, self.hints.is_float32)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from permimp._algorithms import links
-from permimp._algorithms.checked import MODEL_LOCK
 from permimp._algorithms.trees.format import CategorySplits, Ensemble, listed_categories
 from permimp._algorithms.trees.inputs import check_known, numbered, set_bits, tree_values
 from permimp._data import Table
@@ -379,8 +378,7 @@ def read_histogram_boosting(model: Any, table: Table) -> Ensemble:
         if model.is_categorical_ is None:
             return tree_values(table, float)
         # The model codes its categories, makes unknown ones NaN, and puts those columns first.
-        with MODEL_LOCK:
-            return model._preprocess_X(table.rows(), reset=False)
+        return model._preprocess_X(table.rows(), reset=False)
 
     sources = None
     left_codes = {}
