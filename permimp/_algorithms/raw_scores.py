@@ -206,10 +206,13 @@ class RawScoreAlgorithm(CheckedAlgorithm):
         self.hints = replace(self.hints, is_float32=is_float32, same_in_any_batch=not snap)
 
         # Taking a term out of the largest sum loses the most digits, so that row is compared too.
-        samples = probes(request.table, [*odd_rows, int(sizes.argmax())], request.vetted)
+        samples = self._probes([*odd_rows, int(sizes.argmax())])
         for batch in batches_of(samples, items_per_chunk(raw[0].nbytes, Share.BATCH)):
             self._check_shuffles(batch, blurred=snap)
         self._set_unshuffled(self._outputs(raw), self._unsure(raw))
+
+    def _probes(self, odd_rows: list[int]) -> list[Probe]:
+        return probes(self.request.table, odd_rows, brief=self.request.vetted)
 
     def _check_shuffles(self, samples: list[Probe], blurred: bool) -> None:
         request = self.request

@@ -103,14 +103,15 @@ def _first_row_with(extreme: np.ufunc, values: Array) -> Array:
 
 def _extreme_stored_rows(X: Any) -> Array:
     """Do the same for the stored entries of a CSC matrix."""
+    if not X.nnz:
+        return np.arange(0)
     counts = np.diff(X.indptr)
-    filled = np.flatnonzero(counts)
-    column = np.repeat(np.arange(len(filled)), counts[filled])
-    found = [np.arange(0)]
-    for extreme in (np.maximum, np.fmin, np.fmax) if X.nnz else ():
-        best = extreme.reduceat(X.data, X.indptr[filled])[column]
+    starts = X.indptr[np.flatnonzero(counts)]
+    found = []
+    for extreme in (np.maximum, np.fmin, np.fmax):
+        best = extreme.reduceat(X.data, starts).repeat(counts[counts > 0])
         hits = np.flatnonzero((X.data == best) | (np.isnan(X.data) & np.isnan(best)))
-        found.append(X.indices[hits[np.unique(column[hits], return_index=True)[1]]])
+        found.append(X.indices[hits[hits.searchsorted(starts)]])
     return np.concatenate(found)
 
 

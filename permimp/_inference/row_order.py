@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 from scipy import fft, special, stats
 
-from permimp._data import Dataset, Groups, Table, as_array, factorize
+from permimp._data import Dataset, Groups, as_array, factorize
 from permimp._utils.arrays import Array
 
 N_STRETCHES = 128
@@ -157,7 +157,8 @@ def depends_on_order(
         rows = rows if order is None else order[rows]
         measured = list(groups.values())
         columns = np.unique(np.concatenate([measured[k] for k in np.flatnonzero(found)]))
-        sorted_columns = _sorted_columns(data.table, rows, columns)
+        runs = {j: _sorted_runs(data.table.column(j)[rows]) for j in columns.tolist()}
+        sorted_columns = {j for j, starts in runs.items() if starts is not None}
         found &= [sorted_columns.isdisjoint(own.tolist()) for own in measured]
     return found
 
@@ -170,23 +171,6 @@ def runs_of_alike_targets(data: Dataset, count: int) -> Array | None:
         return None
     ranks = np.arange(len(data.positions)) if order is None else np.argsort(order)
     return ranks * min(count, len(ranks)) // len(ranks)
-
-
-def _sorted_columns(table: Table, rows: Array, columns: Array) -> set[int]:
-    """A glance at a few rows clears most columns, which spares a large copy."""
-    glance = table.take(rows[:: 1 + len(rows) // _GLANCED_ROWS])
-    if glance.is_numeric:
-        columns = columns[~_are_unsorted_amounts(glance.numeric()[:, columns])]
-    suspects = [j for j in columns.tolist() if not _is_unsorted(glance.column(j))]
-    probe = table.take(rows) if suspects else glance
-    return {j for j in suspects if _sorted_runs(probe.column(j)) is not None}
-
-
-def _are_unsorted_amounts(values: Array) -> Array:
-    """Mark the columns that both rise and fall, and whose fractions show that they are no class."""
-    rises = (values[1:] > values[:-1]).any(axis=0)
-    falls = (values[1:] < values[:-1]).any(axis=0)
-    return rises & falls & (values > np.floor(values)).any(axis=0)
 
 
 def _is_unsorted(some: Array) -> bool:

@@ -23,6 +23,7 @@ from permimp._algorithms.raw_scores import (
     finite_numbers,
 )
 from permimp._data import Table
+from permimp._data.probe import Probe
 from permimp._utils.arrays import Array, slices
 from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.rounding import scale_of
@@ -68,6 +69,10 @@ class Linear(RawScoreAlgorithm):
             tolerance = _SUM_ERROR * rounding * size
         self._adopt(output_links, raw, tolerance, snap=True)
         self.hints = replace(self.hints, additive=self._as_one_sum())
+
+    def _probes(self, odd_rows: list[int]) -> list[Probe]:
+        """The probe of values moves every column, so it shows a wrong term of any of them."""
+        return super()._probes(odd_rows)[-1:]
 
     def _largest_sum(self, rows: Array) -> float:
         """Bound the size of a sum whose values come from the rows that a mask marks."""
