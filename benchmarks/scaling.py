@@ -1,6 +1,6 @@
 """How time and memory grow with the job, and shrink with workers.
 
-python benchmarks/scaling.py [workers] [growth] [text]
+python benchmarks/scaling.py [workers] [growth] [rows] [text]
 
 Two cores may slow each other, through their caches or their host. So two workers are held against
 two separate processes, which each do the whole job at the same time and share nothing.
@@ -20,11 +20,14 @@ from sklearn.ensemble import (
     HistGradientBoostingClassifier,
     HistGradientBoostingRegressor,
     RandomForestRegressor,
+    VotingRegressor,
 )
 from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.neighbors import KNeighborsClassifier
-from sklearn.svm import SVC
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC, SVR
 from threadpoolctl import threadpool_limits
 
 from permimp import permutation_importance
@@ -118,6 +121,30 @@ def growth():
             )
 
 
+def rows():
+    """Give every algorithm ten times the rows."""
+    print_header("Model", "Algorithm", "Rows × columns", "Time", "Ten times the rows")
+    forest = RandomForestRegressor(20, max_features="sqrt", random_state=0)
+    for title, model, n_rows, n_columns, algorithm in [
+        ("Forest", forest, 5000, 50, "auto"),
+        ("Ridge", Ridge(), 50_000, 50, "auto"),
+        ("RBF SVR", SVR(), 2000, 10, "auto"),
+        ("Nearest neighbours", KNeighborsRegressor(), 2000, 10, "auto"),
+        ("Scaler and forest", make_pipeline(StandardScaler(), forest), 5000, 50, "auto"),
+        ("Voting", VotingRegressor([("a", forest), ("b", Ridge())]), 5000, 50, "auto"),
+        ("Forest", forest, 2000, 10, "batched"),
+        ("Forest", forest, 2000, 10, "brute"),
+    ]:
+        X, y = wide(10 * n_rows + 2000, n_columns)
+        model.fit(X[-2000:], y[-2000:])
+        run = partial(permutation_importance, model, algorithm=algorithm, random_state=0)
+        (result, few), (_, many) = (
+            timed(partial(run, X[:n], y[:n])) for n in (n_rows, 10 * n_rows)
+        )
+        size = f"{n_rows:,} × {n_columns}"
+        print_row(title, result.algorithm, size, seconds(few), times(many / few))
+
+
 def text():
     """Documents of 100 words, drawn by Zipf's law from a vocabulary of 20,000."""
     print_header("TF-IDF, 5,000 × 20,000, 5 repeats", "Time", "MiB")
@@ -134,11 +161,13 @@ def text():
 
 
 if __name__ == "__main__":
-    wanted = sys.argv[1:] or ["workers", "growth", "text"]
+    wanted = sys.argv[1:] or ["workers", "growth", "rows", "text"]
     if "workers" in wanted:
         workers()
     use_one_thread()
     if "growth" in wanted:
         growth()
+    if "rows" in wanted:
+        rows()
     if "text" in wanted:
         text()

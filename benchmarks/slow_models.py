@@ -17,6 +17,7 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 from permimp import permutation_importance
 
 TOL = 0.02
+SEEDS = range(1, 6)  # the rows that a group needs vary with the seed, so times are their mean
 # Of the ten columns that matter. The more of them are near the top, the less tol can save.
 EVEN = np.linspace(1, 0.1, 10)
 STEEP = 1 / np.arange(1, 11)
@@ -98,14 +99,20 @@ def rows_for_width(measure, n_rows, width):
     return high
 
 
+def time_with_tol(measure):
+    runs = [partial(measure, tol=TOL, random_state=seed) for seed in SEEDS]
+    return np.mean([timed(run, most=3)[1] for run in runs])
+
+
 def compare_with_scikit_learn():
     print_header("Job", "permimp", "scikit-learn", "With as narrow an interval", "Its max_samples")
     for title, make in SLOW_JOBS.items():
         model, X, y, scoring = make()
-        options = {"scoring": scoring, "random_state": 0}
+        options = {"scoring": scoring, "random_state": SEEDS[0]}
         ours = partial(permutation_importance, model, X, y, **options)
         theirs = partial(inspection.permutation_importance, model, X, y, **options)
-        result, our_time = timed(partial(ours, tol=TOL))
+        result = ours(tol=TOL)
+        our_time = time_with_tol(ours)
         # The widest interval is that of the top group, so the search needs no other.
         top = [int(result.importances_mean.argmax())]
         n_rows = rows_for_width(partial(ours, feature_groups=top), len(X), widest(result))
@@ -119,7 +126,7 @@ def compare_without_tol():
     model = LGBMRegressor(n_jobs=1, verbose=-1).fit(*made_up(20_000, 50, seed=1))
     ours = partial(permutation_importance, model, *made_up(1_000_000, 50), random_state=0)
     ours(max_samples=10_000)  # compiles, or loads the compiled code
-    with_tol = timed(partial(ours, tol=TOL))[1]
+    with_tol = time_with_tol(ours)
     print_header("Job", "permimp", "permimp without tol")
     print_row("LightGBM, 1,000,000 × 50", seconds(with_tol), times(timed(ours)[1] / with_tol))
 

@@ -4,10 +4,7 @@ python benchmarks/sweep.py [--all] [model ...]
 
 Each job gets as many rows as keep scikit-learn busy for a little over half a second. That is the
 hardest size, since our fixed costs weigh most there. The script prints the jobs under 0.9×, or with
---all every job, and takes under three minutes. Times are those of the processor.
-
-A model that has no fast path is called once more than by scikit-learn, for the check by a real
-shuffle. With 10 shuffles in all, that alone makes 0.92×, so such jobs lie on either side of 0.9×.
+--all every job, and takes about five minutes. Times are those of the processor.
 """
 
 import sys
@@ -33,6 +30,8 @@ from sklearn.tree import DecisionTreeRegressor
 import permimp
 
 LEAST_RATIO = 0.9
+CLOSE_RATIO = 1.1  # below it, each side gets more runs, and its best one counts
+MORE_RUNS = 3
 LEAST_SECONDS = 0.5  # of scikit-learn, for a job to count
 AIMED_SECONDS = 0.7
 SHAPES = [(2, 5), (15, 1), (20, 5), (200, 2)]  # columns and repeats
@@ -96,8 +95,10 @@ def compare(model, n_columns, n_repeats):
     expected, peer = run(inspection.permutation_importance, model)
     result, own = run(permimp.permutation_importance, model)
     np.testing.assert_allclose(result.importances, expected.importances, atol=1e-6)
-    if peer < LEAST_RATIO * own:  # it may have had to compile
-        own = min(own, run(permimp.permutation_importance, model)[1])
+    if peer < CLOSE_RATIO * own:  # one run may have had to compile, and is too noisy to decide
+        for _ in range(MORE_RUNS):
+            peer = min(peer, run(inspection.permutation_importance, model)[1])
+            own = min(own, run(permimp.permutation_importance, model)[1])
     return len(X), result.algorithm, peer, peer / own
 
 

@@ -53,7 +53,8 @@ def calling_the_model(request: OutputRequest, notes: list[str]) -> Algorithm:
     brute = Brute(request)
     chosen: Algorithm = brute
     try:
-        chosen = Batched(brute)
+        if not request.opaque:  # as for the score of KMeans, which is ordinary and needs no note
+            chosen = Batched(brute)
     except Declined as reason:
         notes.append(f'"batched" was declined: {reason}.')
     chosen.notes = notes

@@ -114,7 +114,7 @@ class OutputRequest:
     ranked: bool = False  # the order of the outputs matters, and so do their ties
     n_threads: int = 1  # for the work that comes before the tasks
     insisted: bool = False  # the caller named the algorithm
-    vetted: bool = False  # a like model has passed all checks on these rows, so brief ones do
+    brief_probes: bool = False  # since a like model has passed the full ones on these rows
     # The model's own outputs, if they are known. ``replace`` drops them, since it may change both
     # the model and the table.
     known: Outputs | None = field(default=None, init=False)

@@ -105,7 +105,7 @@ class Brute(Algorithm):
 
     def _find_mismatch(self) -> str | None:
         """Tell why the model is not a function of each row alone, or None if it is one."""
-        if not self.request.opaque and (self.request.vetted or self._treats_rows_alone()):
+        if not self.request.opaque and (self.request.brief_probes or self._treats_rows_alone()):
             return None
         rows = np.arange(self.request.table.n_rows)
         if self.request.known:  # those came from other batches

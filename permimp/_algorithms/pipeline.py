@@ -62,7 +62,7 @@ def pipeline_algorithm(
     if not is_pipeline(model):
         raise Unknown("the model is not a Pipeline")
     request.check_outputs_suffice()
-    cut = checked_cut(model, request.table, request.vetted)
+    cut = checked_cut(model, request.table, request.brief_probes)
     if cut.steps or not is_pipeline(cut.rest):
         return Piped(request, cut, choose)
     return _traced_by_experiment(request, choose, at_any_size or request.insisted)

@@ -212,7 +212,7 @@ class RawScoreAlgorithm(CheckedAlgorithm):
         self._set_unshuffled(self._outputs(raw), self._unsure(raw))
 
     def _probes(self, odd_rows: list[int]) -> list[Probe]:
-        return probes(self.request.table, odd_rows, brief=self.request.vetted)
+        return probes(self.request.table, odd_rows, brief=self.request.brief_probes)
 
     def _check_shuffles(self, samples: list[Probe], blurred: bool) -> None:
         request = self.request

@@ -43,7 +43,8 @@ def attempt(
     with ExitStack() as background:
         # Reading the model is work for one thread, so another can predict meanwhile.
         early = None
-        if _is_worth_a_thread(request) and request.shares_model:
+        may_be_read = name not in ("brute", "batched")
+        if may_be_read and _is_worth_a_thread(request) and request.shares_model:
             early = background.enter_context(in_background(partial(_predict, request)))
         algorithm = with_models_ties(choose(request, name))
 

@@ -10,7 +10,7 @@ import numpy as np
 from permimp._algorithms import Algorithm, OutputRequest, choose
 from permimp._algorithms.base import MODEL_LOCK
 from permimp._data import Move, Table
-from permimp._data.probe import another_batch, spaced_rows
+from permimp._data.probe import spaced_rows
 from permimp._engine.attempt import attempt, checks_in_background
 from permimp._engine.inputs import CheckedInputs
 from permimp._engine.loop import run_job
@@ -20,6 +20,7 @@ from permimp._engine.reporting import deliver, make_result, meaning_of, notes_of
 from permimp._engine.verification import (
     KeptShuffle,
     real_scorers,
+    sample_for_scorers,
     score_plainly,
     verify_baselines,
     verify_shuffle,
@@ -39,10 +40,7 @@ from permimp.samplers._draws import Draws, Listed
 Outcome = TypeVar("Outcome")
 
 _GUESSING_ROWS = 300  # on fewer, a rank metric asks the model about ties
-# A job with so few shuffles has its real one made on a sample, where that can stand for all rows.
-_FEW_SHUFFLES = 32
-_SAMPLED_SHARE = 64  # one row in so many
-_LEAST_SAMPLED = 64  # rows
+_FEW_SHUFFLES = 32  # in a job with fewer, a real one on all rows would be much of the time
 _NEARLY_TOP = 0.5  # a group with this share of the largest importance tests a fast path as well
 
 
@@ -52,7 +50,7 @@ class Series:
 
     length: float = 1  # many measurements repay a wait for the compiler
     verified: bool = False  # one of them has passed the check by a real shuffle
-    vetted: bool = False  # they have passed all other checks too, on all of these rows
+    brief_probes: bool = False  # they have passed the full probes, on all of these rows
     recall: Recall | None = None  # the outputs of the earlier ones, if these are rounds
 
 
@@ -102,7 +100,7 @@ def measure(
         n_predictions=series.length * n_trials * inputs.data.table.n_rows,
         ranked=scoring.ranks,
         n_threads=inputs.workers.local_count,
-        vetted=series.vetted,
+        brief_probes=series.brief_probes,
     )
     if series.recall is not None and algorithm != "brute":
         request = request.knowing(series.recall.own_outputs(request.outputs_of))
@@ -250,20 +248,11 @@ class Measurement:
         the way of scoring is left to check.
         """
         is_short = len(job.groups) * job.n_repeats < _FEW_SHUFFLES
-        is_tall = job.rows is None and job.n_rows >= _SAMPLED_SHARE * _LEAST_SAMPLED
-        by_row = self.algorithm.mismatch is None and all(m.by_row for m in self.metrics)
-        if not (is_short and is_tall and by_row):
-            return None
-        if not self.algorithm.predicts_whole(columns, job.n_repeats):
-            return None
-        data = self.inputs.data
-        rows = np.unique(another_batch(data.table, job.n_rows // _SAMPLED_SHARE))
-        # A scorer may refuse rows that lack a class, or weight.
-        classes = self.inputs.model.classes
-        counted = rows if data.weights is None else rows[data.weights[rows] > 0]
-        seen = data.take(counted, table=data.table).class_codes(classes is not None)
-        has_all_classes = classes is None or seen.max(initial=0) + 1 == len(classes) > 1
-        return rows if has_all_classes and len(counted) >= _LEAST_SAMPLED else None
+        by_row = self.algorithm.mismatch is None and all(metric.by_row for metric in self.metrics)
+        may_do = is_short and by_row and job.rows is None
+        if may_do and self.algorithm.predicts_whole(columns, job.n_repeats):
+            return sample_for_scorers(self.inputs)
+        return None
 
     def _shuffle_once(
         self, columns: Array, rows: Array, inputs: CheckedInputs, metrics: list[Metric]

@@ -36,12 +36,14 @@ class Recall:
         self._shuffled: dict[bytes, Outputs] = {}  # by a group's columns, as repeats × rows
         self._algorithm = ""  # that computed those
         self._room = 0  # for so many of them
+        # For the present sample: when each row was drawn, and where each drawn row is in it.
+        self._turns = self._places = np.arange(0)
 
     def take_sample(self, n_rows: int) -> Array:
         """Return the rows of the next round, in ascending order."""
         drawn = self._order[:n_rows]
-        self._turns = np.argsort(drawn)  # when each row of the sample was drawn
-        self._places = np.empty_like(self._turns)  # in the sample, of the rows as they were drawn
+        self._turns = np.argsort(drawn)
+        self._places = np.empty_like(self._turns)
         self._places[self._turns] = np.arange(n_rows)
         return drawn[self._turns]
 
@@ -75,7 +77,8 @@ class Recall:
             self._algorithm = job.algorithm.name
             self._shuffled = {}
         self._room = _room_for_outputs(job.algorithm)
-        is_first = job.n_rows == self._ends[0] and job.n_repeats == 1  # few groups outlast it
+        # Nothing is kept of the first round, since most groups need no other.
+        is_first = job.n_rows == self._ends[0] and job.n_repeats == 1
         if is_first or job.draws.listed is None or not self._has_room_for(job):
             return job
         donors = job.draws.listed[..., self._places]

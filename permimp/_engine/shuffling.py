@@ -54,8 +54,8 @@ def measure_shuffles(
         is_settled = is_batched or options.max_time is not None
         whole = series if is_settled else replace(series, length=series.length / share)
         if donors is None:  # else a row's donors change with the sample
-            is_vetted = is_batched and not recall.has_new_rows
-            whole = replace(whole, vetted=is_vetted, recall=recall)
+            is_probed = is_batched and not recall.has_new_rows
+            whole = replace(whole, brief_probes=is_probed, recall=recall)
         results = _measure_once(part, plain, seed, whole, donors)
 
         # One real shuffle is enough: any one of a slow model, and one on many rows of a fast one.

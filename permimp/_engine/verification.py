@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from permimp._algorithms import Algorithm
-from permimp._data import Move
+from permimp._data import Move, as_array, factorize
+from permimp._data.probe import another_batch
 from permimp._engine.inputs import CheckedInputs
 from permimp._models.model import Function
 from permimp._scoring.binding import Scoring
@@ -19,6 +20,9 @@ from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.rounding import RANK_SCORE_SLACK, SCORE_SLACK, SCORES
 
+_SAMPLED_SHARE = 64  # one row in so many
+_LEAST_SAMPLED = 64  # rows
+
 
 class KeptShuffle(NamedTuple):
     """One shuffle, and the drop that we found for each metric."""
@@ -28,6 +32,27 @@ class KeptShuffle(NamedTuple):
     move: Move
     drops: list[float]
     real_scores: list[float] | None = None  # if they are known already
+
+
+def sample_for_scorers(inputs: CheckedInputs) -> Array | None:
+    """Pick a few rows that a scorer will take as it takes them all, or None if in doubt.
+
+    They must have weight, and every class, or else amounts that vary. Otherwise a scorer may warn.
+    """
+    data = inputs.data
+    count = data.table.n_rows // _SAMPLED_SHARE
+    if count < _LEAST_SAMPLED:
+        return None
+    rows = np.unique(another_batch(data.table, count))
+    counted = rows if data.weights is None else rows[data.weights[rows] > 0]
+    if len(counted) < _LEAST_SAMPLED:
+        return None
+    are_amounts = all(scorer.facts and scorer.facts.needs == "numbers" for scorer in inputs.scorers)
+    for target in as_array(data.y).reshape(data.table.n_rows, -1).T:
+        n_needed = len(counted) / 2 if are_amounts else factorize(target).max() + 1
+        if factorize(target[counted]).max() + 1 < n_needed:
+            return None
+    return rows
 
 
 def verify_baselines(

@@ -69,7 +69,8 @@ class Refits:
             return self
         options = self.options
         takes_all_rows = options.max_samples == 1 and not options.stops_early
-        return replace(self, series=replace(self.series, verified=True, vetted=takes_all_rows))
+        is_brief = takes_all_rows and not any("batched" in name for name in used)
+        return replace(self, series=replace(self.series, verified=True, brief_probes=is_brief))
 
     def columns(self, groups: Groups) -> Array:
         """Return the columns of a fit on these groups."""

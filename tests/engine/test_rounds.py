@@ -197,6 +197,7 @@ def test_a_row_is_predicted_once_with_each_donor():
 def test_kept_outputs_change_no_number(seed, scoring, algorithm, working_memory, with_labels):
     table = np.column_stack([X[:2500, :3], X[:2500, 3] > 1.5])
     classes = np.where(y[:2500] + table[:, 3] > 0.5, "a longer label", "b")
+    classes = classes.astype(object) if seed % 2 else classes
     model = RandomForestClassifier(4, max_depth=5, random_state=seed)
     model.fit(table[-300:], classes[-300:])
     options = {"scoring": scoring, "tol": 0.08, "random_state": seed}
@@ -205,6 +206,15 @@ def test_kept_outputs_change_no_number(seed, scoring, algorithm, working_memory,
         options["tolerance"] = 1e-4
     with config_context(working_memory=working_memory):
         assert_like_brute(model, table[:2200], classes[:2200], algorithm, **options)
+
+
+@pytest.mark.parametrize("dtype", [object, str])
+def test_labels_of_text_are_kept_whole(dtype):
+    def model(X):
+        return np.array(["a longer label" if x > 2.5 else "b" for x in X[:, 0] + X[:, 1]], dtype)
+
+    options = {"scoring": "accuracy", "tol": 0.15}
+    assert_like_brute(model, X, model(X), "batched", **options)
 
 
 def test_processes_send_their_outputs_back():

@@ -13,6 +13,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.discriminant_analysis import QuadraticDiscriminantAnalysis
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import Ridge
+from sklearn.metrics import d2_tweedie_score, make_scorer
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -112,9 +113,25 @@ def test_no_scorer_gets_a_sample_that_lacks_a_class_or_weight(scoring, weighted)
     assert_same(result, inspection.permutation_importance(model, X, labels, **options))
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", ["amounts", "classes"])
+def test_no_scorer_gets_a_sample_that_lacks_the_rare_targets(kind):
+    X, _ = make_data(n=5000, p=2)
+    is_rare = np.arange(len(X)) % 1000 == 3
+    if kind == "amounts":
+        inputs = lambda X: np.exp(X[:, 0]) / 99, X, 2.5 * is_rare
+        scoring = make_scorer(d2_tweedie_score, power=1)
+    else:
+        inputs = lambda X: np.digitize(X[:, 0], [0, 1]), X, np.where(is_rare, 2, X[:, 0] > 0)
+        scoring = "balanced_accuracy"
+    result = permimp.permutation_importance(*inputs, scoring=scoring, n_repeats=2, **SEED)
+    assert result.algorithm == "batched"
+    assert result.importances[0].all()
+
+
 def test_a_brief_probe_still_finds_columns_that_are_mixed_up(monkeypatch):
     model = make_pipeline(StandardScaler(), Ridge()).fit(X, y)
-    request = OutputRequest(Model(model), as_table(X), ["predict"], vetted=True)
+    request = OutputRequest(Model(model), as_table(X), ["predict"], brief_probes=True)
     assert choose(request).name == "pipeline+linear"
     monkeypatch.setattr(cut, "_inputs_of_outputs", lambda step, n: np.roll(np.arange(n), 1))
     assert "pipeline" not in choose(request).name

@@ -30,7 +30,7 @@ class OutputTally(Tally):
     def __init__(self, watched: Watched, scope: Scope) -> None:
         super().__init__(watched, scope)
         self.watched = watched
-        self.n_outputs = watched.unshuffled[0].size
+        self.n_outputs = watched.unshuffled[:1].size
         self.own = watched.unshuffled[scope.span]
 
     def _outputs(self, block: Block) -> Array:
