@@ -60,6 +60,7 @@ def _make_tallies(job: Job, plan: Plan, chunk: range, span: slice) -> list[Tally
         evidence=job.evidence,
         per_row=job.per_row,
         compiled=plan.compiled,
+        x_bytes=job.algorithm.request.table.n_bytes,
     )
     return [spec.tally(spec.subject, scope) for spec in job.tallies]
 

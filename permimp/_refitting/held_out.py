@@ -32,7 +32,7 @@ from permimp._scoring.metrics.metric import Metric
 from permimp._scoring.metrics.steadied import pooled_r2_score
 from permimp._scoring.resolve import auto_scoring, is_auto, is_auto_log_loss, knows_classes
 from permimp._scoring.scorers import Scorer, as_scorer
-from permimp._utils.arrays import Array
+from permimp._utils.arrays import Array, distinct_rows
 from permimp._utils.checks import count_samples, is_integer
 from permimp._utils.workers import Workers
 from permimp.samplers import Conditional, Shuffle, Within
@@ -138,7 +138,7 @@ class HeldOut:
         inputs = self._inputs(fitted, groups, self._known_rows(fitted, fold[1]), workers)
         donors = None
         if not self.hidden.isdisjoint(groups):
-            donors = fitted.subset.take(self.data, np.union1d(*fold)).table
+            donors = fitted.subset.take(self.data, distinct_rows(*fold)).table
         return self._shuffle(inputs, groups, options, seed, series, donors)
 
     def join_results(

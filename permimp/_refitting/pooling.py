@@ -21,7 +21,7 @@ from permimp._inference.standard_errors import (
 )
 from permimp._results.importance import ImportanceResult
 from permimp._results.records import Errors, RowDetails
-from permimp._utils.arrays import Array
+from permimp._utils.arrays import Array, distinct_rows
 
 _Folds: TypeAlias = Sequence[tuple[Array, Array]]  # the training and the held-out rows of each
 
@@ -108,7 +108,7 @@ def _join_errors(
         plain = _pool_separate(parts, _reuse(held_out))
         stretches = _join_stretches(parts, means, folds, is_sorted_by_target(data))
         groups = {name: np.array(columns) for name, columns in results[0].groups.items()}
-        by_row = bool(plain.dof.min() * _ROWS_PER_UNIT >= len(np.unique(held_out)))
+        by_row = bool(plain.dof.min() * _ROWS_PER_UNIT >= len(distinct_rows(held_out)))
         sampling = replace(plain, stretches=stretches).widened_for_order(data, groups, by_row)
         n_units = plain.independent_units(sampling)
         # The fewer rows count, the more skewed is their mean. The folds are too short to show it.
@@ -142,14 +142,14 @@ def _training_factor(folds: _Folds, of_learner: bool) -> float:
     Bengio: ``1 + K / (K - 1)`` for K folds.
     """
     if of_learner:
-        n_held_out = len(np.unique(np.concatenate([test for _, test in folds])))
+        n_held_out = len(distinct_rows(*(test for _, test in folds)))
         return 1 + n_held_out / float(np.mean([len(train) for train, _ in folds]))
     return _SHARED_ROWS_FACTOR if len(folds) > 1 else 1.0
 
 
 def _reuse(held_out: Array) -> float:
     """Return how often a row is held out, on average. It is evidence only once."""
-    return len(held_out) / len(np.unique(held_out))
+    return len(held_out) / len(distinct_rows(held_out))
 
 
 def _plain_batches(part: Any) -> Array:
@@ -185,7 +185,7 @@ def _join_stretches(parts: Sequence[Any], means: Array, folds: _Folds, is_sorted
     A fold's terms sum to 0, so how its importance differs from the others' is added, unless the
     rows are sorted by y.
     """
-    held_out = np.unique(np.concatenate([test for _, test in folds]))
+    held_out = distinct_rows(*(test for _, test in folds))
     ends = stretch_bounds(len(held_out))[1:]
     joined = np.zeros((N_STRETCHES, means.shape[1]))
     shape = N_STRETCHES, N_STRETCHES

@@ -28,6 +28,11 @@ def ranges(starts: Array, stops: Array) -> Array:
     return found
 
 
+def distinct_rows(*parts: Array) -> Array:
+    """Return the positions that are in any part, sorted. ``np.unique`` takes far longer."""
+    return np.flatnonzero(np.bincount(np.concatenate(parts)))
+
+
 def largest_by_row(values: Array) -> Array:
     """Return the largest value of each row. NumPy is ten times slower along short rows."""
     values = values.reshape(len(values), -1)

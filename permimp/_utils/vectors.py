@@ -21,6 +21,7 @@ intrinsic: Any = extending.intrinsic
 QUAD = 4  # lanes of float64 in a usual register
 
 _MASK_BITS = 64
+_ROWS_AHEAD = 8
 _BIT = ir.IntType(1)
 _INT32 = ir.IntType(32)
 # An array's start is only known to be aligned to the size of one item.
@@ -37,6 +38,15 @@ def _lanes_at(builder: Any, data: Any, index: Any, count: int) -> Any:
     """Return a pointer to ``count`` items from ``index``, as one vector."""
     vector = ir.VectorType(data.type.pointee, count)
     return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
+
+
+def _prefetch(builder: Any, pointer: Any) -> None:
+    """Start to bring a line into the cache, without waiting for it."""
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [address.type, _INT32, _INT32, _INT32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    for_writing, into_nearest_cache, is_data = _INT32(1), _INT32(3), _INT32(1)
+    builder.call(function, [address, for_writing, into_nearest_cache, is_data])
 
 
 def _in_every_lane(builder: Any, value: Any, count: int) -> Any:
@@ -158,9 +168,18 @@ def add_squared_rises_of_row(
         total = cgutils.alloca_once_value(builder, zeros)
         squares = cgutils.alloca_once_value(builder, zeros)
         n_repeats = builder.sub(last, first_repeat)
+        has_later = builder.icmp_signed("<", builder.add(row, row.type(_ROWS_AHEAD)), first_repeat)
+        ahead = builder.select(
+            has_later, builder.mul(n_repeats, row.type(_ROWS_AHEAD)), row.type(0)
+        )
         with cgutils.for_range(builder, n_repeats) as repeat:
             at = builder.add(builder.mul(row, n_repeats), repeat.index)
             donor = builder.zext(builder.load(builder.gep(donor_data, [at])), row.type)
+            # On a tall table, the lines of a later row's donor must be fetched from memory by then.
+            later = builder.add(at, ahead)
+            later_donor = builder.zext(builder.load(builder.gep(donor_data, [later])), row.type)
+            _prefetch(builder, first_line(later_donor))
+            _prefetch(builder, second_line(later_donor))
             change = builder.fsub(load(first_line(donor)), own)
             rise = builder.fmul(builder.fmul(weight, change), builder.fadd(change, twice_error))
             add(second_line(donor), rise)  # the donor's influence

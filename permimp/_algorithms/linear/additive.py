@@ -155,10 +155,9 @@ class Linear(RawScoreAlgorithm):
         X = self._X
         own = rows  # as positions in X
         if donors.size < _FEW_ROWS * X.shape[0]:
-            used = np.union1d(rows, donors)
-            X = X[used]
-            own = used.searchsorted(rows)
-            donors = used.searchsorted(donors)
+            X = _rows_of(X, np.append(rows, donors))
+            own = np.arange(len(rows))
+            donors = len(rows) + np.arange(donors.size).reshape(donors.shape)
         sum_bytes = self._raw[0].nbytes
         n_rows = max(_LEAST_SPAN, items_per_chunk(sum_bytes, Share.CACHE))
         for chunk in slices(len(groups), items_per_chunk(X.shape[0] * sum_bytes, Share.BATCH)):
@@ -166,7 +165,7 @@ class Linear(RawScoreAlgorithm):
             rare = self._are_rare(terms)
             shuffle = _touched_rows if rare else _all_rows
             for span in slices(len(rows), n_rows):
-                base = self._raw[rows[span]].T.copy()
+                base = _rows_of(self._raw, rows[span]).T.copy()
                 n_trials = items_per_chunk(base.nbytes, Share.BATCH if rare else Share.CACHE)
                 for part, repeats in tiles(terms.shape[1], donors.shape[1], n_trials):
                     positions = np.arange(chunk.start, chunk.stop)[part]
@@ -231,6 +230,11 @@ class ColumnTerms(Linear):
             for j in columns:
                 terms[:, k] += self._term(X[:, j], j)
         return terms
+
+
+def _rows_of(X: Any, rows: Array) -> Any:
+    """``take`` is far faster on short rows, but would first copy an array in another order."""
+    return X.take(rows, axis=0) if not sparse.issparse(X) and X.flags.c_contiguous else X[rows]
 
 
 def _columns(X: Array, columns: Array) -> Array:

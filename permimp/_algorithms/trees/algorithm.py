@@ -180,14 +180,14 @@ class Trees(RawScoreAlgorithm):
 
     def _walk_each(self, groups: list[Array], rows: Array, donors: Array) -> Array:
         """Return the same as ``_sweep``, from one walk for each group, repeat and row."""
-        values = self._trees.values
-        own = values.T.take(rows, axis=0).T.copy()
+        by_row = self._trees.values.T
+        own = by_row.take(rows, axis=0).T.copy()
         used = np.unique(np.concatenate(groups))
         sums = np.empty((self._raw.shape[1], len(groups), *donors.shape[1:]))
         for repeat in range(donors.shape[1]):
             for k, columns in enumerate(groups):
                 if k < len(donors):  # or else the groups share their donors
-                    given = values[used[:, None], donors[k, repeat]]
+                    given = by_row.take(donors[k, repeat], axis=0).T[used]
                 mixed = own.copy()
                 mixed[columns] = given[used.searchsorted(columns)]
                 sums[:, k, repeat] = self._walker.own_sums(mixed)

@@ -270,9 +270,9 @@ def _send_missing_left(splits: Array, values: Array, missing_left: Array) -> tup
     The child tests ``value <= infinity``, which only NaN fails. Return all the splits, and the
     positions of those that got such a child.
     """
-    has_nan = np.isnan(values.max(axis=1))
-    if not has_nan.any():
+    if not np.isnan(values.max()):
         return splits, np.arange(0)
+    has_nan = np.isnan(values.max(axis=1))
     sent = np.flatnonzero(missing_left & has_nan[splits[:, COLUMN]])
     added = splits[sent][:, [COLUMN, THRESHOLD, RIGHT, LEFT]]
     added[:, THRESHOLD] = np.float32(np.inf).view(np.uint32)

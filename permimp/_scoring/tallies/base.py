@@ -26,6 +26,7 @@ class Scope:
     evidence: Evidence | None  # if standard errors are wanted
     per_row: bool
     compiled: bool  # the job is large enough to use compiled code
+    x_bytes: int  # the size of X, with which the memory that may be used grows
 
 
 class Tally:

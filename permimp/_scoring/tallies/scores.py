@@ -11,7 +11,7 @@ from permimp._scoring.metrics.metric import Metric, Statistic
 from permimp._scoring.tallies import all_pairs
 from permimp._scoring.tallies.base import Scope, Summary, Tally, TallySpec
 from permimp._utils.arrays import LINE, Array, aligned_zeros, slices
-from permimp._utils.memory import Share, items_per_chunk
+from permimp._utils.memory import Share, budget
 from permimp.samplers._draws import Draws, EveryDonor
 
 _AT_ONCE = 2**15  # numbers that are worked on together, so that they stay in the cache
@@ -117,7 +117,8 @@ class RowTally(ScoreTally):
             self.sums.add(rises, groups, donors, rows)
 
     def add_terms(self, terms: Array, additive: Additive) -> None:
-        if terms.shape[1] <= items_per_chunk(_LINES_BYTES, Share.BUFFER):
+        room = budget() / Share.BUFFER + self.scope.x_bytes / 2
+        if _LINES_BYTES * terms.shape[1] <= room:
             self._add_terms_side_by_side(terms)
         else:
             self._add_terms_in_turn(terms)
