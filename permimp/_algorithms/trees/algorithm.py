@@ -47,7 +47,7 @@ _SWEEP_COST = 4  # of a row, in plain walks
 _ALL_SPLITS_COST = 10  # of a sweep whose groups have all the splits, on top of that
 _REPEAT_COST = 4  # that each repeat adds to that
 _MIXED_WALK_COST = 1.25  # of a walk whose row must first be put together
-_LEAST_WALKED = 512  # rows; fewer are always swept, so the probes test the sweep
+_LEAST_WALKED = 256  # rows; with fewer, the first layer is swept, so that a probe checks the sweep
 _RANGES_COST = 2  # of a row, in sweeps
 _FEW_CLASSES = 16
 
@@ -154,7 +154,8 @@ class Trees(RawScoreAlgorithm):
         walked: list[int] = []
         for positions in disjoint_layers(groups, n_columns, most_groups):
             layer = [groups[position] for position in positions]
-            if n_rows < _LEAST_WALKED or self._repays_a_sweep(layer, n_repeats):
+            must_sweep = n_rows < _LEAST_WALKED and positions[0] == 0
+            if must_sweep or self._repays_a_sweep(layer, n_repeats):
                 yield self._sweep, positions
             else:
                 walked += positions.tolist()
