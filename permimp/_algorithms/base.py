@@ -142,8 +142,8 @@ class OutputRequest:
         """Return the model's own outputs on all rows."""
         return dict(self.known or self.outputs_of(np.arange(self.table.n_rows)))
 
-    def outputs_of(self, rows: Array) -> Outputs:
-        return self.predict([Move(np.arange(0), rows, rows)])
+    def outputs_of(self, rows: Array, methods: Sequence[str] | None = None) -> Outputs:
+        return self.predict([Move(np.arange(0), rows, rows)], methods)
 
     def predict(self, moves: Sequence[Move], methods: Sequence[str] | None = None) -> Outputs:
         """Call the model on the stacked moves, in batches of bounded size."""

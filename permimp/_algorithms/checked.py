@@ -70,8 +70,7 @@ class CheckedAlgorithm(Algorithm):
         for method, mask in unsure:
             rows = np.flatnonzero(mask)
             if len(rows):
-                unmoved = Move(np.arange(0), rows, rows)
-                outputs[method][rows] = self.request.predict([unmoved], [method])[method]
+                outputs[method][rows] = self.request.outputs_of(rows, [method])[method]
         self.unshuffled = outputs
 
 

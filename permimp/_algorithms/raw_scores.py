@@ -14,7 +14,7 @@ from permimp._algorithms.links import Links, identity
 from permimp._data import Table
 from permimp._data.probe import Probe, batches_of, extreme_rows, probes
 from permimp._models.model import RAW_SCORE
-from permimp._utils.arrays import Array, Outputs, slices
+from permimp._utils.arrays import Array, Outputs, largest_by_row, slices
 from permimp._utils.errors import Declined
 from permimp._utils.memory import Share, budget, items_per_chunk
 from permimp._utils.rounding import scale_of
@@ -201,7 +201,7 @@ class RawScoreAlgorithm(CheckedAlgorithm):
         self._grid = 0.0
         if snap and output_links.to_boundary:
             self._choose_grid()
-        sizes = np.nan_to_num(np.abs(raw).max(axis=1))
+        sizes = np.nan_to_num(largest_by_row(np.abs(raw)))
         is_float32 = bool(boundary_tolerance > _FLOAT32_ROUNDING * sizes.max())
         self.hints = replace(self.hints, is_float32=is_float32, same_in_any_batch=not snap)
 

@@ -72,8 +72,7 @@ class _Rows:
 
 def was_fitted_on(estimator: Any, data: Dataset) -> bool:
     """Tell whether the model shows that many of these rows were its training rows."""
-    y = None if isinstance(data.y, dict | None) else as_array(data.y)
-    y = y.ravel() if y is not None and y.size == len(y) and not y.dtype.names else None
+    y = data.single_target
     try:
         return bool(_ask(getattr(estimator, "__self__", estimator), _Rows(data.table, y)))
     except Exception:

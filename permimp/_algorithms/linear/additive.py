@@ -24,7 +24,7 @@ from permimp._algorithms.raw_scores import (
 )
 from permimp._data import Table
 from permimp._data.probe import Probe
-from permimp._utils.arrays import Array, slices
+from permimp._utils.arrays import Array, largest_by_row, slices
 from permimp._utils.memory import Share, items_per_chunk
 from permimp._utils.rounding import scale_of
 
@@ -60,7 +60,7 @@ class Linear(RawScoreAlgorithm):
         self._usual_size = scale_of(np.abs(raw).min(axis=1))
         coarse = raw.shape[1] > 1 and rounding >= np.finfo(np.float32).eps
         self._huge_size = self._usual_size * (_FLOAT32_HUGE_RATIO if coarse else HUGE_RATIO)
-        sizes = np.abs(raw).max(axis=1)
+        sizes = largest_by_row(np.abs(raw))
         is_huge = sizes > self._huge_size
         self._may_be_inexact = bool(is_huge.any())
         tolerance = 0.0
